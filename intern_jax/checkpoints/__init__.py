@@ -1,0 +1,1 @@
+"""Our own checkpoints, and Hugging Face import and export."""

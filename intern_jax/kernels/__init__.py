@@ -1,0 +1,1 @@
+"""Attention and the output loss, as one device computes them."""

@@ -1,0 +1,1 @@
+"""The device mesh, and how weights and tokens are spread over it."""

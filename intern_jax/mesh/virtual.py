@@ -1,0 +1,22 @@
+"""H100s that the user does not have: programs compile for them, and do not run."""
+
+from collections.abc import Sequence
+from importlib import resources, util
+
+import jax
+from jax.experimental import topologies
+
+from intern_jax.errors import UserError
+
+GPUS_PER_NODE = 8
+
+
+def virtual_h100s(count: int) -> Sequence[jax.Device]:
+    if not any(util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        raise UserError("compiling for GPUs needs the CUDA extra, though no GPU: run `pip install '.[cuda12]'`")
+    if count > GPUS_PER_NODE and count % GPUS_PER_NODE:
+        raise UserError(f"{count} GPUs do not fill nodes of {GPUS_PER_NODE}: use a multiple of {GPUS_PER_NODE}")
+    per_node = min(count, GPUS_PER_NODE)
+    target = resources.files(__package__).joinpath("h100.txtpb").read_text()
+    topology = f"1x{count // per_node}x{per_node}"
+    return topologies.get_topology_desc("h100", "cuda", target_config=target, topology=topology).devices

@@ -1,0 +1,43 @@
+"""Tests run on 16 simulated CPU devices, unless JAX_PLATFORMS asks for a GPU."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "16")
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import jax
+
+        if jax.default_backend() != "gpu":
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["INTERN_JAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("INTERN_JAX_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("INTERN_JAX_DATA does not name the folder of real data")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def peer_python():
+    """An interpreter that has PyTorch and transformers: `make peers` builds one."""
+    python = Path(os.environ.get("INTERN_JAX_PEER_PYTHON", Path(__file__).parents[1] / ".peers/bin/python"))
+    if not python.exists():
+        pytest.skip("no environment with transformers: run `make peers`")
+    return python
