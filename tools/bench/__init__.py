@@ -1,0 +1,1 @@
+"""Benchmarks: intern_jax beside its peers, in one run."""
