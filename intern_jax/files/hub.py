@@ -1,0 +1,95 @@
+"""Models named by a local folder or by their name on the Hugging Face hub."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils import validate_repo_id
+
+from intern_jax.errors import UserError
+
+_LISTING_TIMEOUT_SECONDS = 10
+
+logger = logging.getLogger(__name__)
+
+
+def local_folder(source: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
+    """A local folder as it is, or a cached copy of those top-level files of a hub model that match the patterns."""
+    if folder := _existing_folder(source):
+        return folder
+    name = os.fspath(source)
+    # Asking first keeps a failure quick: downloads retry, and wait without a time limit.
+    offline = _listing(name) is None
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, allow_patterns=list(patterns), ignore_patterns="*/*", local_files_only=offline
+            )
+        )
+    except Exception as error:
+        raise _explained(name, error) from None
+
+
+def file_names(source: str | os.PathLike[str]) -> list[str]:
+    """The top-level files of a folder or hub model. Without a network, those that are in the cache."""
+    folder = _existing_folder(source)
+    if folder is None:
+        name = os.fspath(source)
+        if (listing := _listing(name)) is not None:
+            return listing
+        folder = _cached_folder(name)
+    return sorted(path.name for path in folder.iterdir() if path.is_file())
+
+
+def _existing_folder(source: str | os.PathLike[str]) -> Path | None:
+    """None for what may be a hub name."""
+    if not os.fspath(source):
+        raise UserError("the name of the model or tokenizer is empty: give a folder or a hub name")
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"{source} is a file: name the folder that holds the model")
+    try:
+        validate_repo_id(os.fspath(source))
+    except errors.HFValidationError:
+        raise UserError(f"{source}: no such file or folder: check the path") from None
+    return None
+
+
+def _listing(name: str) -> list[str] | None:
+    """None if the hub gives no answer, but the cache has the model."""
+    try:
+        files = huggingface_hub.model_info(name, timeout=_LISTING_TIMEOUT_SECONDS).siblings or []
+    except Exception as error:  # The classes of network errors change with the version of huggingface_hub.
+        try:
+            _cached_folder(name)
+        except OSError:
+            raise _explained(name, error) from None
+        logger.info("The hub did not answer for %s, so only its cached files are used", name)
+        return None
+    return sorted(file.rfilename for file in files if "/" not in file.rfilename)
+
+
+def _cached_folder(name: str) -> Path:
+    return Path(huggingface_hub.snapshot_download(name, ignore_patterns="*", local_files_only=True))
+
+
+def _explained(name: str, error: Exception) -> UserError:
+    if isinstance(error, errors.GatedRepoError):
+        return UserError(f"{name} is a gated model: ask for access on its hub page, then run `hf auth login`")
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+        return UserError(
+            f"{name} is neither a local path nor a model on the Hugging Face hub: "
+            "check the spelling, or run `hf auth login` if it is private"
+        )
+    if isinstance(error, OSError) and error.filename:
+        return UserError(f"cannot save {name} to {error.filename}: {error.strerror}: set HF_HOME to another folder")
+    cause = str(error).partition("\n")[0] or type(error).__name__
+    return UserError(
+        f"{name} is not a local path, is not wholly in the cache, and cannot be fetched from the hub ({cause}): "
+        "check the spelling and the network, or name a local folder"
+    )

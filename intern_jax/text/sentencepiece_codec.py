@@ -1,0 +1,138 @@
+"""SentencePiece models, such as InternLM2's and Llama 2's, and their translation to tokenizer.json."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import sentencepiece
+import tokenizers
+from sentencepiece import sentencepiece_model_pb2 as schema
+from tokenizers import AddedToken, decoders, normalizers, processors
+
+from intern_jax.text.control import SPARE, chat_name, is_reserved
+
+Piece = schema.ModelProto.SentencePiece
+_SPACE = "\u2581"
+# Merging slows down as a text outgrows the CPU's caches, so longer texts go to the library's windowed encoder.
+_LONG_TEXT, _WINDOW = 1 << 16, 1 << 13
+
+
+class SentencePieceCodec:
+    file_name = "tokenizer.model"
+
+    def __init__(self, data: bytes, added: dict[int, tuple[str, bool]]) -> None:
+        """`added` is Hugging Face's table of added tokens: id -> (name, is it a control token)."""
+        self.data, self._added = data, added
+        self._model = schema.ModelProto.FromString(data)
+        self.control_ids = _mark_control_pieces(self._model, added)
+        self._engine = sentencepiece.SentencePieceProcessor(model_proto=self._model.SerializeToString())
+        self.vocab_size = len(self._model.pieces)
+        names = {index: name for name, index in self.control_ids.items()}
+        self.bos, self.eos = names.get(self._engine.bos_id()), names.get(self._engine.eos_id())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SentencePieceCodec, (self.data, self._added)
+
+    def encode_batch(self, texts: Sequence[str], threads: int) -> list[np.ndarray]:
+        short = [text if len(text) < _LONG_TEXT else "" for text in texts]
+        encoded = self._engine.encode(short, num_threads=threads, return_type="numpy")
+        for index, text in enumerate(texts):
+            if len(text) >= _LONG_TEXT:
+                encoded[index] = self._engine.parallel_encode(
+                    text, chunk_len=_WINDOW, num_threads=threads, return_type="numpy"
+                )
+        return encoded
+
+    def encode_marked(self, parts: Sequence[str]) -> list[int]:
+        """Encodes plain texts that alternate with names of control tokens."""
+        ids = []
+        for index, part in enumerate(parts):
+            ids += [self.control_ids[part]] if index % 2 else self._engine.encode(part)
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self._engine.decode(ids)
+
+    def rules(self) -> Any:
+        """All that decides the ids of plain text."""
+        trainer, normalizer = self._model.trainer_spec, self._model.normalizer_spec
+        return [
+            [trainer.model_type, trainer.byte_fallback, trainer.treat_whitespace_as_suffix],
+            [normalizer.add_dummy_prefix, normalizer.remove_extra_whitespaces, normalizer.escape_whitespaces],
+            normalizer.precompiled_charsmap.hex(),
+            [None if p.type == Piece.CONTROL else [p.piece, p.score, p.type] for p in self._model.pieces],
+        ]
+
+    def added_tokens(self) -> dict[int, tuple[str, bool]]:
+        # Spare tokens are left out: transformers would let plain text spell them.
+        marked = {i: name for name, i in self.control_ids.items() if not SPARE.fullmatch(name)}
+        return {
+            index: (piece.piece, index in marked)
+            for index, piece in enumerate(self._model.pieces)
+            if index in marked or piece.type == Piece.USER_DEFINED
+        }
+
+    def as_json(self, bos: str | None) -> str | None:
+        """A tokenizer.json that gives the same ids, or None if this kind of model has no exact equivalent."""
+        trainer, normalizer, pieces = self._model.trainer_spec, self._model.normalizer_spec, self._model.pieces
+        added, prefix = self.added_tokens().values(), normalizer.add_dummy_prefix
+        if (
+            trainer.model_type != trainer.BPE
+            or trainer.treat_whitespace_as_suffix
+            or normalizer.precompiled_charsmap
+            or normalizer.remove_extra_whitespaces
+            or (prefix and not all(control for _, control in added))
+        ):
+            return None
+        # SentencePiece joins any two neighbours that spell a piece, the best-scored piece first.
+        scores = {piece.piece: piece.score for piece in pieces if piece.type == Piece.NORMAL}
+        merges = [
+            (piece[:cut], piece[cut:])
+            for piece in sorted(scores, key=lambda piece: -scores[piece])
+            for cut in range(1, len(piece))
+            if piece[:cut] in scores and piece[cut:] in scores
+        ]
+        vocabulary = {piece.piece: index for index, piece in enumerate(pieces)}
+        unknown = pieces[self._engine.unk_id()].piece
+        result = tokenizers.Tokenizer(
+            tokenizers.models.BPE(
+                vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback
+            )
+        )
+        result.normalizer = normalizers.Sequence(
+            [normalizers.Prepend(_SPACE)] * prefix + [normalizers.Replace(" ", _SPACE)]
+        )
+        result.decoder = decoders.Sequence(
+            [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+            + [decoders.Strip(" ", left=1)] * prefix
+        )
+        result.add_tokens([AddedToken(name, special=control, normalized=not control) for name, control in added])
+        if bos:
+            result.post_processor = processors.TemplateProcessing(
+                single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, vocabulary[bos])]
+            )
+        return result.to_str()
+
+
+def _mark_control_pieces(model: Any, added: dict[int, tuple[str, bool]]) -> dict[str, int]:
+    """Gives every control token the type that SentencePiece never matches in text, and returns their ids."""
+    known = {chat_name(piece.piece) for piece in model.pieces}
+    for index, (name, control) in sorted(added.items()):
+        # Some InternLM2 folders list the chat tokens again past the last id, where the embedding has no rows.
+        if chat_name(name) not in known:
+            if index > len(model.pieces):
+                raise ValueError(f"the added token {name} has id {index}, which leaves a gap after the last piece")
+            piece = model.pieces[index] if index < len(model.pieces) else model.pieces.add()
+            piece.piece, piece.type = name, Piece.CONTROL if control else Piece.USER_DEFINED
+    marked = {name for name, control in added.values() if control}
+    control_ids = {}
+    for index, piece in enumerate(model.pieces):
+        name = piece.piece
+        if name == "\0":  # The library warns of this piece and encodes NUL as a byte instead.
+            piece.piece, piece.type = "<0x00 unused>", Piece.CONTROL
+        elif piece.type in (Piece.CONTROL, Piece.UNKNOWN) or name in marked or is_reserved(name):
+            piece.piece = chat_name(name)
+            control_ids[piece.piece] = index
+            if piece.type != Piece.UNKNOWN:
+                piece.type = Piece.CONTROL
+    return control_ids
