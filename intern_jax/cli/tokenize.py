@@ -1,0 +1,45 @@
+"""Turn files of text into a token store."""
+
+import argparse
+
+from intern_jax.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs")
+    tokenizer = parser.add_mutually_exclusive_group(required=True)
+    tokenizer.add_argument("--tokenizer", help="a tokenizer's file, or a model's folder or hub name")
+    tokenizer.add_argument("--vocab_size", type=int, help="train a new tokenizer of this size on the inputs")
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new folder for the store")
+    parser.add_argument("--workers", type=int, help="threads that tokenize (default: one for each core)")
+    parser.add_argument("--text_field", default="text", help="the field or column with the text (default: text)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from pathlib import Path
+
+    from intern_jax.data.store import Store
+    from intern_jax.data.tokenizing import find_text_files, read_texts, tokenize_files
+    from intern_jax.files.atomic import atomic_folder
+    from intern_jax.text.tokenizer import load_tokenizer
+    from intern_jax.text.tokenizer_training import train_tokenizer
+
+    if arguments.workers is not None and arguments.workers < 1:
+        raise UserError(f"--workers is {arguments.workers}: use 1 or more")
+    if "://" in arguments.out:
+        raise UserError(f"--out is {arguments.out}, but a token store is memory-mapped: name a local or mounted folder")
+    files, out = find_text_files(arguments.inputs), Path(arguments.out).expanduser()
+    try:
+        with atomic_folder(out) as folder:
+            if arguments.vocab_size is None:
+                tokenizer = load_tokenizer(arguments.tokenizer)
+            else:
+                print(f"Training a tokenizer of {arguments.vocab_size:,} tokens", flush=True)
+                texts = (text for _, text in read_texts(files, arguments.text_field))
+                tokenizer = train_tokenizer(texts, arguments.vocab_size)
+            tokenizer.save(folder / "tokenizer")
+            tokenize_files(files, tokenizer, folder, text_field=arguments.text_field, workers=arguments.workers)
+    except OSError as error:
+        raise UserError(f"{out} cannot be written ({error.strerror or error}): name another folder") from None
+    store = Store(out)
+    print(f"{out}: {store.token_count:,} tokens in {store.document_count:,} documents")

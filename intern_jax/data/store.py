@@ -1,0 +1,106 @@
+"""The token store: a folder with all tokens in one array, each document's end in another, and a manifest."""
+
+import functools
+import hashlib
+import json
+import mmap
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from intern_jax.errors import UserError
+from intern_jax.files.listing import File
+from intern_jax.files.reader import read_json
+
+VERSION = 1
+MANIFEST, TOKENS, ENDS = "token_store.json", "tokens.raw", "ends.raw"
+STORE_PART = re.compile(f"/({TOKENS}|{ENDS}|tokenizer/[^/]*)$")
+_END_TYPE = "<i8"
+
+
+class Documents(NamedTuple):
+    """Documents laid end to end. A negative id is input only: the model reads its absolute value."""
+
+    tokens: np.ndarray
+    lengths: np.ndarray
+    places: list[str]  # each one's file and line
+
+
+def is_store(file: File) -> bool:
+    return Path(file.name).name == MANIFEST
+
+
+def is_tokenized(file: File) -> bool:
+    return is_store(file) or file.suffix == ".bin"
+
+
+def write_store(folder: Path, chunks: Iterable[Documents], *, dtype: str, tokenizer: str | None) -> None:
+    """Fills an empty folder. `tokenizer` is the fingerprint of the one that made the tokens, if that is known."""
+    token_hash, end_hash = hashlib.sha256(), hashlib.sha256()
+    token_count = document_count = 0
+    largest_id, largest_id_place = -1, ""
+    with (folder / TOKENS).open("wb") as token_file, (folder / ENDS).open("wb") as end_file:
+        for chunk in chunks:
+            ends = np.cumsum(chunk.lengths)
+            at = np.abs(chunk.tokens).argmax()
+            if abs(chunk.tokens[at]) > largest_id:
+                largest_id = abs(int(chunk.tokens[at]))
+                largest_id_place = chunk.places[ends.searchsorted(at, "right")]
+            for array, file, digest in (
+                (chunk.tokens.astype(dtype), token_file, token_hash),
+                ((token_count + ends).astype(_END_TYPE), end_file, end_hash),
+            ):
+                file.write(array.data)
+                digest.update(array.data)
+            token_count += len(chunk.tokens)
+            document_count += len(ends)
+    manifest = {
+        "version": VERSION,
+        "dtype": dtype,
+        "tokens": token_count,
+        "documents": document_count,
+        "sha256": hashlib.sha256(token_hash.digest() + end_hash.digest()).hexdigest(),
+        "tokenizer": tokenizer,
+        "largest_id": largest_id,
+        "largest_id_place": largest_id_place,
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+class Store:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        manifest = read_json(self.folder / MANIFEST)
+        try:
+            if manifest["version"] > VERSION:
+                raise UserError(
+                    f"{folder} is a store of version {manifest['version']}, past {VERSION}: upgrade intern-jax"
+                )
+            self.token_count: int = manifest["tokens"]
+            self.document_count: int = manifest["documents"]
+            self.sha256: str = manifest["sha256"]
+            self.tokenizer: str | None = manifest["tokenizer"]
+            self.largest_id: int = manifest["largest_id"]
+            self.largest_id_place: str = manifest["largest_id_place"]
+            self._dtype = np.dtype(manifest["dtype"])
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{self.folder / MANIFEST} is damaged ({error!r}): make the store again") from None
+        for name, expected in ((TOKENS, self.token_count * self._dtype.itemsize), (ENDS, self.document_count * 8)):
+            path = self.folder / name
+            size = path.stat().st_size if path.exists() else 0
+            if size != expected:
+                raise UserError(f"{path} has {size:,} bytes, not {expected:,}: remove the store and make it again")
+
+    # An open map holds a file descriptor, and a corpus may have more stores than a process has descriptors.
+    @functools.lru_cache(maxsize=128)  # noqa: B019
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens, and the index just past each document, both mapped from the disk."""
+        return _map(self.folder / TOKENS, self._dtype), _map(self.folder / ENDS, np.dtype(_END_TYPE))
+
+
+def _map(path: Path, dtype: np.dtype) -> np.ndarray:
+    with path.open("rb") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
