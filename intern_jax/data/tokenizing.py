@@ -34,6 +34,8 @@ def tokenize_files(
     files: list[File], tokenizer: Tokenizer, folder: Path, *, text_field: str = "text", workers: int | None = None
 ) -> None:
     """Fills an empty folder with a store. The result does not depend on `workers`, which defaults to every core."""
+    kinds = collections.Counter(file.suffix or "no suffix" for file in files)
+    log.info("Files to tokenize: %s", ", ".join(f"{count:,} ({kind})" for kind, count in kinds.most_common(8)))
     _check_first_records(files, text_field)
     chunks = _encode_in_order(_chunks(read_texts(files, text_field)), tokenizer, workers or _cores())
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<i4"

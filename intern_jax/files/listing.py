@@ -1,7 +1,6 @@
 """From what a user typed (files, folders, globs, URLs) to a list of files."""
 
 import bz2
-import collections
 import gzip
 import json
 import logging
@@ -166,8 +165,6 @@ def _expand(pattern: str) -> list[File]:
         log.warning("%s: left out as not data: %s%s. Name a file to read it.", pattern, ", ".join(names[:8]), more)
     if not files:
         raise UserError(f"{pattern}: no data files there: check the path")
-    if len(kinds := collections.Counter(file.suffix or "without a suffix" for file in files)) > 1:
-        log.info("%s: reading files of several kinds: %s", pattern, dict(kinds.most_common(8)))
     return sorted(files, key=lambda file: file.name)
 
 

@@ -1,0 +1,48 @@
+import pytest
+
+from intern_jax.errors import UserError
+from intern_jax.files.atomic import atomic_file, atomic_folder
+from intern_jax.files.cache import cache_folder
+
+
+def test_a_file_is_replaced_only_when_the_write_succeeds(tmp_path):
+    target = tmp_path / "new" / "a.txt"
+    with atomic_file(target) as path:
+        path.write_text("one")
+        assert not target.exists()
+    with pytest.raises(RuntimeError), atomic_file(target) as path:
+        path.write_text("two")
+        raise RuntimeError
+    assert target.read_text() == "one"
+    assert list(target.parent.iterdir()) == [target]
+
+
+def test_a_failed_folder_leaves_nothing(tmp_path):
+    with pytest.raises(KeyboardInterrupt), atomic_folder(tmp_path / "out") as folder:
+        (folder / "a").write_text("a")
+        raise KeyboardInterrupt
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_fills_an_empty_one_and_never_a_full_one(tmp_path):
+    target = tmp_path / "out"
+    target.mkdir()
+    with pytest.raises(UserError, match="out already exists"), atomic_folder(target) as slow:
+        (slow / "a").write_text("slow")
+        with atomic_folder(target) as quick:
+            (quick / "a").write_text("quick")
+    with pytest.raises(UserError, match="out already exists"), atomic_folder(target):
+        pytest.fail("the work should not start")
+    assert (target / "a").read_text() == "quick"
+    assert list(tmp_path.iterdir()) == [target]
+
+
+def test_the_cache_follows_the_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("INTERN_JAX_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert cache_folder() == tmp_path / ".cache/intern_jax"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert cache_folder() == tmp_path / "xdg/intern_jax"
+    monkeypatch.setenv("INTERN_JAX_CACHE", "~/ours")
+    assert cache_folder() == tmp_path / "ours"

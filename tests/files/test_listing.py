@@ -1,0 +1,115 @@
+import functools
+import gzip
+import http.server
+import os
+import threading
+
+import fsspec
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from intern_jax.errors import UserError
+from intern_jax.files.listing import find_files, refuse_mixed_splits
+from intern_jax.files.reader import read_records
+
+
+def fill(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("text")
+
+
+def found(inputs, folder):
+    return [os.path.relpath(file.name, folder) for file in find_files(inputs)]
+
+
+def test_a_folder_gives_its_data_in_order_and_reports_the_rest(tmp_path, caplog):
+    fill(
+        tmp_path, "b.txt", "a/wiki_00", "readme_of_a_sailor.txt", "README.md", ".git/config", "a/._wiki_00", "_SUCCESS"
+    )
+    (tmp_path / "none.jsonl").touch()
+    expected = ["a/wiki_00", "b.txt", "readme_of_a_sailor.txt"]
+    assert found(tmp_path, tmp_path) == expected
+    for name in ("README.md", ".git", "a/._wiki_00", "_SUCCESS", "none.jsonl (empty)"):
+        assert name in caplog.text
+    assert found(f"{tmp_path}/*", tmp_path) == found(f"{tmp_path}/**", tmp_path) == expected
+    assert found(tmp_path / "README.md", tmp_path) == ["README.md"]
+
+
+def test_ways_to_name_files(tmp_path, monkeypatch):
+    fill(tmp_path, "a,b.txt", "c[1].txt", "d.txt", ".hidden/e[2]/f.txt")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert found("a,b.txt", tmp_path) == ["a,b.txt"]
+    assert found("d.txt, c[1].txt,", tmp_path) == ["d.txt", "c[1].txt"]
+    assert found(["d.txt", "*.txt"], tmp_path) == ["d.txt", "a,b.txt", "c[1].txt"]
+    assert found("~/.hidden/e[2]/", tmp_path) == found(".hidden/*/*.txt", tmp_path) == [".hidden/e[2]/f.txt"]
+
+
+def test_links_are_followed_and_a_file_is_read_once(tmp_path):
+    fill(tmp_path, "blobs/x", "more/y.txt")
+    (tmp_path / "data").mkdir()
+    for name, target in {"a.txt": "blobs/x", "b.txt": "blobs/x", "c": "more"}.items():
+        (tmp_path / "data" / name).symlink_to(tmp_path / target)
+    assert found(tmp_path / "data", tmp_path) == ["data/a.txt", "data/c/y.txt"]
+    (tmp_path / "blobs/x").unlink()
+    with pytest.raises(UserError, match=r"[ab].txt: no such file"):
+        find_files(tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("gone.txt", "no such file"), ("*.jsonl", "no data files"), ("bare", "no data files"), ("pipe", "not a regular")],
+)
+def test_an_input_that_gives_nothing_is_refused(tmp_path, name, cause):
+    (tmp_path / "bare").mkdir()
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UserError, match=cause) as error:
+        find_files(tmp_path / name)
+    assert name in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train/en/a.bin", "valid/en/a.bin"),
+        ("train-00000-of-00001.parquet", "test-00000-of-00001.parquet"),
+        ("c4-train.00000-of-01024.json.gz", "c4-validation.00000-of-00008.json.gz"),
+    ],
+)
+def test_splits_are_mixed_only_on_request(tmp_path, names):
+    fill(tmp_path, *names)
+    with pytest.raises(UserError, match="looks held out"):
+        refuse_mixed_splits(find_files(tmp_path))
+    refuse_mixed_splits(find_files([tmp_path / name for name in names]))
+
+
+def test_an_object_store(tmp_path):
+    fsspec.filesystem("memory").pipe({f"/{tmp_path.name}/a/1.txt": b"one", f"/{tmp_path.name}/2.txt": b"two"})
+    for pattern in (f"memory://{tmp_path.name}", f"memory://{tmp_path.name}/**/*.txt"):
+        assert [record.value for record in read_records(find_files(pattern))] == ["two", "one"]
+
+
+class Handler(http.server.SimpleHTTPRequestHandler):
+    def copyfile(self, source, output):
+        output.write(source.read(14 if "cut" in self.path else -1))
+
+
+def test_a_web_server(tmp_path):
+    lines = b'{"text": "a"}\n{"text": "b"}\n'
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines))
+    (tmp_path / "cut.jsonl").write_bytes(lines)
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "b"]}), tmp_path / "a.parquet")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        try:
+            for name in ("a.jsonl.gz", "a.parquet"):
+                records = read_records(find_files(f"{url}/{name}?signature=secret"))
+                assert [(r.text("text"), r.file) for r in records] == [("a", f"{url}/{name}"), ("b", f"{url}/{name}")]
+            for name, cause in (("gone.txt", "no such file"), ("cut.jsonl", "cut short")):
+                with pytest.raises(UserError, match=f"{name}.*{cause}"):
+                    list(read_records(find_files(f"{url}/{name}")))
+        finally:
+            server.shutdown()
