@@ -15,19 +15,20 @@ from jaxtyping import Float, Int
 
 from intern_jax.kernels.hopper.blocks import (
     BlockMask,
-    Index,
+    KeyBlock,
     KeyWalk,
-    Ref,
     block_mask,
     hide,
     key_ranges,
     pad_to_tiles,
-    wholly_visible,
 )
 from intern_jax.kernels.hopper.tiles import CONSUMER_ROWS, CONSUMERS, TILE, BackwardTiles
 from intern_jax.kernels.hopper.warpgroups import (
     LOG2_E,
+    Index,
     Queue,
+    Ref,
+    add_product,
     finished,
     launch,
     shared_buffer,
@@ -83,64 +84,8 @@ class _Inputs(NamedTuple):
 
 
 def _query_gradient(inputs: _Inputs, mask: BlockMask, tiles: BackwardTiles) -> Array:
-    """A thread block owns a tile of queries and walks its keys, as in the forward pass."""
-    batch, length, heads, size = inputs.query.shape
-    kv_heads, dtype, tile_count = inputs.key.shape[2], inputs.query.dtype, length // TILE
-    group, scale = heads // kv_heads, size**-0.5
-
-    def attention_query_gradient(
-        inputs: _Inputs, mask: BlockMask, ranges: Ref, result: Ref, queries: Queue, keys: Queue, values: Queue, staging: Ref
-    ) -> None:
-        row, kv_head = lax.axis_index("row"), lax.axis_index("kv_head")
-        tile = tile_count - 1 - lax.axis_index("tile")  # Later queries see more, and go first.
-        walk = KeyWalk(mask, ranges, row, tile)
-
-        def put_block(block: Index, _: Index, step: Index) -> Index:
-            rows = span(block, tiles.keys)
-            values.put(step, inputs.value.at[row, rows, kv_head])  # Its slot is released before the keys'.
-            keys.put(step, inputs.key.at[row, rows, kv_head], mask.until.at[row, rows])
-            return step + 1
-
-        def put_head(member: Index, step: Index) -> Index:
-            queries.put(member, *inputs.query_item(row, span(tile, TILE), kv_head * group + member))
-            return walk.fold(put_block, step)
-
-        def one_head(consumer: Index, member: Index, step: Index) -> Index:
-            mine = span(consumer, CONSUMER_ROWS)
-            query, d_out, statistics = queries.take(member)
-            query, d_out = query.at[mine], d_out.at[mine]
-            lse, delta = (plgpu.load(statistics.at[i, mine], layout=plgpu.Layout.WGMMA.reduce(1)) for i in range(2))
-            plgpu.commit_smem()
-
-            def one_block(block: Index, following: Index, carry: tuple[Array, Index]) -> tuple[Array, Index]:
-                d_query, step = carry
-                key, until = keys.take(step)
-
-                def score_gradient(scores: Ref, d_weights: Ref) -> Array:
-                    plgpu.wgmma(scores, query, key.transpose((1, 0)))
-                    plgpu.wgmma(d_weights, d_out, values.take(step)[0].transpose((1, 0)))
-                    visible = walk.hide(finished(scores, pending=1), consumer, block, until)
-                    weights = lax.optimization_barrier(jnp.exp2(visible * (scale * LOG2_E) - spread(lse, visible)))
-                    d_weights = finished(d_weights, pending=0)
-                    values.release(step)
-                    pl.when(following >= walk.stop)(lambda: queries.release(member))
-                    return (weights * (d_weights - spread(delta, weights))).astype(dtype)
-
-                d_scores = pl.run_scoped(score_gradient, *[plgpu.ACC((CONSUMER_ROWS, tiles.keys))] * 2)
-                d_query = pl.run_state(lambda total: plgpu.wgmma(total, d_scores, key))(plgpu.ACC.init(d_query))
-                keys.release(step)
-                return d_query, step + 1
-
-            d_query, step = walk.fold(one_block, (zeros(size), step))
-            rows = span(tile * CONSUMERS + consumer, CONSUMER_ROWS)
-            write((d_query * scale, staging.at[consumer], result.at[row, rows, kv_head * group + member]))
-            return step
-
-        specialise(
-            lambda: lax.fori_loop(0, group, put_head, jnp.int32(0)),
-            lambda consumer: lax.fori_loop(0, group, functools.partial(one_head, consumer), jnp.int32(0)),
-        )
-
+    batch, length, _, size = inputs.query.shape
+    dtype, tile_count = inputs.query.dtype, length // TILE
     key_block = ((tiles.keys, size), dtype)
     scratch = [
         inputs.query_queue(1, TILE),
@@ -148,82 +93,138 @@ def _query_gradient(inputs: _Inputs, mask: BlockMask, tiles: BackwardTiles) -> A
         Queue.of(tiles.key_stages, key_block),
         shared_buffer(CONSUMERS, (CONSUMER_ROWS, size), dtype),
     ]
-    out_type = jax.ShapeDtypeStruct(inputs.query.shape, dtype)
-    kernel = launch(attention_query_gradient, out_type, scratch, (batch, tile_count, kv_heads))
+    out_type, grid = jax.ShapeDtypeStruct(inputs.query.shape, dtype), (batch, tile_count, inputs.key.shape[2])
+    kernel = launch("attention_query_gradient", functools.partial(_query_kernel, tiles), out_type, scratch, grid)
     return kernel(inputs, mask, key_ranges(mask, tile_count))
 
 
+def _query_kernel(
+    tiles: BackwardTiles,
+    inputs: _Inputs,
+    mask: BlockMask,
+    ranges: Ref,
+    d_queries: Ref,
+    queries: Queue,
+    keys: Queue,
+    values: Queue,
+    staging: Ref,
+) -> None:
+    """A thread block owns a tile of queries and walks its keys, head by head, as in the forward pass."""
+    row, kv_head, consumer = map(lax.axis_index, ("row", "kv_head", "warpgroup"))
+    tile = ranges.shape[1] - 1 - lax.axis_index("tile")
+    group, size = inputs.query.shape[2] // inputs.key.shape[2], inputs.query.shape[3]
+    walk, scale = KeyWalk(mask, ranges, row, tile), size**-0.5
+
+    def put_block(block: KeyBlock, step: Index) -> Index:
+        rows = span(block.number, tiles.keys)
+        values.put(step, inputs.value.at[row, rows, kv_head])  # Their slot is released before the keys'.
+        keys.put(step, inputs.key.at[row, rows, kv_head], mask.until.at[row, rows])
+        return step + 1
+
+    def put_head(member: Index, step: Index) -> Index:
+        queries.put(member, *inputs.query_item(row, span(tile, TILE), kv_head * group + member))
+        return walk.fold(put_block, walk.first, step)
+
+    def one_head(member: Index, step: Index) -> Index:
+        mine = span(consumer, CONSUMER_ROWS)
+        query, d_out, statistics = queries.take(member)
+        lse, delta = (plgpu.load(statistics.at[i, mine], layout=plgpu.Layout.WGMMA.reduce(1)) for i in range(2))
+        plgpu.commit_smem()
+
+        def one_block(block: KeyBlock, carry: tuple[Array, Index]) -> tuple[Array, Index]:
+            d_query, step = carry
+            key, until = keys.take(step)
+
+            def score_gradient(scores: Ref, d_weights: Ref) -> Array:
+                plgpu.wgmma(scores, query.at[mine], key.transpose((1, 0)))
+                plgpu.wgmma(d_weights, d_out.at[mine], values.take(step)[0].transpose((1, 0)))
+                visible = walk.hide(finished(scores, pending=1), consumer, block, until)
+                weights = jnp.exp2(visible * (scale * LOG2_E) - spread(lse, visible))
+                d_weights = finished(d_weights, pending=0)
+                values.release(step)
+                pl.when(~block.more)(lambda: queries.release(member))
+                return (weights * (d_weights - spread(delta, weights))).astype(key.dtype)
+
+            d_scores = pl.run_scoped(score_gradient, *[plgpu.ACC((CONSUMER_ROWS, tiles.keys))] * 2)
+            d_query = add_product(d_query, d_scores, key)
+            keys.release(step)
+            return d_query, step + 1
+
+        d_query, step = walk.fold(one_block, walk.first, (zeros(size), step))
+        rows = span(tile * CONSUMERS + consumer, CONSUMER_ROWS)
+        write((d_query * scale, staging.at[consumer], d_queries.at[row, rows, kv_head * group + member]))
+        return step
+
+    specialise(lambda: lax.fori_loop(0, group, put_head, 0), lambda: lax.fori_loop(0, group, one_head, 0))
+
+
 def _key_value_gradients(inputs: _Inputs, mask: BlockMask, tiles: BackwardTiles) -> tuple[Array, Array]:
+    batch, length, kv_heads, size = inputs.key.shape
+    matrix = ((TILE, size), inputs.key.dtype)
+    scratch = [Queue.of(1, matrix, matrix, ((TILE,), jnp.int32)), inputs.query_queue(tiles.query_stages, tiles.queries)]
+    out_type, grid = [jax.ShapeDtypeStruct(inputs.key.shape, inputs.key.dtype)] * 2, (batch, length // TILE, kv_heads)
+    kernel = launch("attention_key_gradient", functools.partial(_key_value_kernel, tiles), out_type, scratch, grid)
+    return kernel(inputs, mask)
+
+
+def _key_value_kernel(
+    tiles: BackwardTiles, inputs: _Inputs, mask: BlockMask, d_keys: Ref, d_values: Ref, owned: Queue, queries: Queue
+) -> None:
     """A thread block owns a tile of keys and walks the queries of its whole group of heads.
 
     Scores are computed transposed, keys by queries, so that they feed the next products straight from registers.
     """
-    batch, length, kv_heads, size = inputs.key.shape
-    group, dtype, scale = inputs.query.shape[2] // kv_heads, inputs.key.dtype, size**-0.5
+    row, tile, kv_head, consumer = map(lax.axis_index, ("row", "tile", "kv_head", "warpgroup"))
+    group, size = inputs.query.shape[2] // inputs.key.shape[2], inputs.query.shape[3]
+    tile_start, least_until, scale = tile * TILE + mask.shift[0], mask.bounds[row, tile, 0], size**-0.5
+    first = lax.div(jnp.maximum(tile_start, 0), tiles.queries)
+    stop = lax.div(mask.bounds[row, tile, 1] + tiles.queries - 1, tiles.queries)
+    steps = jnp.maximum(stop - first, 0) * group
 
-    def attention_key_value_gradients(
-        inputs: _Inputs, mask: BlockMask, d_keys: Ref, d_values: Ref, owned: Queue, queries: Queue
-    ) -> None:
-        row, tile, kv_head = lax.axis_index("row"), lax.axis_index("tile"), lax.axis_index("kv_head")
-        tile_start, least_until = tile * TILE + mask.shift[0], mask.bounds[row, tile, 0]
-        first = lax.div(jnp.maximum(tile_start, 0), tiles.queries)
-        stop = lax.div(mask.bounds[row, tile, 1] + tiles.queries - 1, tiles.queries)
-        steps = jnp.maximum(stop - first, 0) * group
+    def block_at(step: Index) -> Index:
+        return stop - 1 - lax.div(step, group)  # Backwards, so that neighbouring tiles read the same block at once.
 
-        def block_at(step: Index) -> Index:
-            return stop - 1 - lax.div(step, group)  # Backwards, so that neighbouring tiles read the same block at once.
+    def put_block(step: Index) -> None:
+        head = kv_head * group + lax.rem(step, group)
+        queries.put(step, *inputs.query_item(row, span(block_at(step), tiles.queries), head))
 
-        def produce() -> None:
-            rows = span(tile, TILE)
-            owned.put(0, inputs.key.at[row, rows, kv_head], inputs.value.at[row, rows, kv_head], mask.until.at[row, rows])
+    def produce() -> None:
+        rows = span(tile, TILE)
+        owned.put(0, inputs.key.at[row, rows, kv_head], inputs.value.at[row, rows, kv_head], mask.until.at[row, rows])
+        pl.loop(0, steps)(put_block)
 
-            @pl.loop(0, steps)
-            def _(step: Index) -> None:
-                head = kv_head * group + lax.rem(step, group)
-                queries.put(step, *inputs.query_item(row, span(block_at(step), tiles.queries), head))
+    def consume() -> None:
+        key, value, until = (ref.at[span(consumer, CONSUMER_ROWS)] for ref in owned.take(0))
+        until = plgpu.load(until, layout=plgpu.Layout.WGMMA.reduce(1))
+        key_start = tile_start + consumer * CONSUMER_ROWS
 
-        def consume(consumer: Array) -> None:
-            key, value, until = (ref.at[span(consumer, CONSUMER_ROWS)] for ref in owned.take(0))
-            until = plgpu.load(until, layout=plgpu.Layout.WGMMA.reduce(1))
-            key_start = tile_start + consumer * CONSUMER_ROWS
+        def one_block(step: Index, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+            query, d_out, statistics = queries.take(step)
+            query_start = block_at(step) * tiles.queries
 
-            def one_block(step: Index, totals: tuple[Array, Array]) -> tuple[Array, Array]:
-                query, d_out, statistics = queries.take(step)
-                lse, delta = statistics.at[0], statistics.at[1]
-                query_start = block_at(step) * tiles.queries
-                whole = wholly_visible(query_start, tiles.queries, key_start, CONSUMER_ROWS, least_until)
+            def statistic(index: int, like: Array) -> Array:
+                return spread(plgpu.load(statistics.at[index], layout=plgpu.Layout.WGMMA.reduce(0)), like, axis=1)
 
-                def per_query(vector: Ref, like: Array) -> Array:
-                    return spread(plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(0)), like, axis=1)
+            def score_gradient(scores: Ref, d_weights: Ref) -> tuple[Array, Array]:
+                plgpu.wgmma(scores, key, query.transpose((1, 0)))
+                plgpu.wgmma(d_weights, value, d_out.transpose((1, 0)))
+                visible = hide(finished(scores, pending=1), 0, query_start, key_start, least_until, lambda: until)
+                weights = lax.optimization_barrier(jnp.exp2(visible * (scale * LOG2_E) - statistic(0, visible)))
+                d_scores = weights * (finished(d_weights, pending=0) - statistic(1, weights))
+                return lax.optimization_barrier((weights.astype(key.dtype), d_scores.astype(key.dtype)))
 
-                def score_gradient(scores: Ref, d_weights: Ref) -> tuple[Array, Array]:
-                    plgpu.wgmma(scores, key, query.transpose((1, 0)))
-                    plgpu.wgmma(d_weights, value, d_out.transpose((1, 0)))
-                    scores = finished(scores, pending=1)
-                    visible = lax.cond(whole, lambda: scores, lambda: hide(scores, query_start, key_start, until, 0))
-                    weights = lax.optimization_barrier(jnp.exp2(visible * (scale * LOG2_E) - per_query(lse, visible)))
-                    d_scores = weights * (finished(d_weights, pending=0) - per_query(delta, weights))
-                    return weights.astype(dtype), d_scores.astype(dtype)
+            def accumulate(totals: tuple[Ref, Ref]) -> None:
+                plgpu.wgmma(totals[0], d_scores, query)
+                plgpu.wgmma(totals[1], weights, d_out)
+                plgpu.commit_smem()  # Orders the reads of the statistics before the next copy.
 
-                def accumulate(totals: tuple[Ref, Ref]) -> None:
-                    plgpu.wgmma(totals[0], d_scores, query)
-                    plgpu.wgmma(totals[1], weights, d_out)
-                    plgpu.commit_smem()  # Orders the reads of `lse` and `delta` before the next copy.
+            weights, d_scores = pl.run_scoped(score_gradient, *[plgpu.ACC((CONSUMER_ROWS, tiles.queries))] * 2)
+            totals = pl.run_state(accumulate)(tuple(map(plgpu.ACC.init, totals)))
+            queries.release(step)
+            return totals
 
-                weights, d_scores = lax.optimization_barrier(
-                    pl.run_scoped(score_gradient, *[plgpu.ACC((CONSUMER_ROWS, tiles.queries))] * 2)
-                )
-                totals = pl.run_state(accumulate)(tuple(map(plgpu.ACC.init, totals)))
-                queries.release(step)
-                return totals
+        d_key, d_value = lax.fori_loop(0, steps, one_block, (zeros(size), zeros(size)))
+        rows = span(tile * CONSUMERS + consumer, CONSUMER_ROWS)
+        write((d_key * scale, key, d_keys.at[row, rows, kv_head]), (d_value, value, d_values.at[row, rows, kv_head]))
 
-            d_key, d_value = lax.fori_loop(0, steps, one_block, (zeros(size), zeros(size)))
-            rows = span(tile * CONSUMERS + consumer, CONSUMER_ROWS)
-            write((d_key * scale, key, d_keys.at[row, rows, kv_head]), (d_value, value, d_values.at[row, rows, kv_head]))
-
-        specialise(produce, consume)
-
-    matrix = ((TILE, size), dtype)
-    scratch = [Queue.of(1, matrix, matrix, ((TILE,), jnp.int32)), inputs.query_queue(tiles.query_stages, tiles.queries)]
-    out_type = [jax.ShapeDtypeStruct(inputs.key.shape, dtype)] * 2
-    return launch(attention_key_value_gradients, out_type, scratch, (batch, length // TILE, kv_heads))(inputs, mask)
+    specialise(produce, consume)

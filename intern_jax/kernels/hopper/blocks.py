@@ -4,7 +4,7 @@ Everything here counts in the call's own queries: key `j` is seen by queries `j 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,9 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float, Int
 
 from intern_jax.kernels.hopper.tiles import CONSUMER_ROWS, TILE
-
-type Ref = Any
-type Index = Int[Array, ""] | int
+from intern_jax.kernels.hopper.warpgroups import Index, Ref, spread
 
 
 def pad_to_tiles(array: Array, axis: int = 1) -> Array:
@@ -52,61 +50,81 @@ def key_ranges(mask: BlockMask, tiles: int) -> Int[Array, "batch tiles 2"]:
     starts = jnp.arange(tiles) * TILE
     reach = lax.cummax(mask.bounds[..., 1], axis=1)
     # Unrolled, the binary search fuses into one small kernel.
-    search = jnp.vectorize(lambda row: jnp.searchsorted(row, starts, "right", method="scan_unrolled"), signature="(n)->(m)")
+    search = jnp.vectorize(
+        lambda row: jnp.searchsorted(row, starts, "right", method="scan_unrolled"), signature="(n)->(m)"
+    )
     first = jnp.minimum(search(reach), blocks - 1)
     stop = jnp.clip((starts + TILE - 1 - mask.shift) // block + 1, first + 1, blocks)
     return jnp.stack([first, stop], -1)
 
 
+class KeyBlock(NamedTuple):
+    number: Index
+    following: Index  # The next block to visit, if `more`.
+    more: Array
+    least_until: Index
+
+
 class KeyWalk:
-    """In a kernel, the key blocks of one tile of queries: `first`, then `after` each, while below `stop`."""
+    """In a kernel, the key blocks that one tile of queries sees. It steps over holes in the tile's range."""
 
     def __init__(self, mask: BlockMask, ranges: Ref, row: Index, tile: Index) -> None:
-        self.first, self.stop = ranges[row, tile, 0], ranges[row, tile, 1]
+        self.first, self._stop = ranges[row, tile, 0], ranges[row, tile, 1]
         self._bounds, self._row, self._shift, self._tile_start = mask.bounds, row, mask.shift[0], tile * TILE
 
-    def after(self, block: Index) -> Index:
-        def in_hole(block: Index) -> Array:
-            reach = self._bounds[self._row, jnp.minimum(block, self.stop - 1), 1]
-            return (block < self.stop) & (reach <= self._tile_start)
+    def block(self, number: Index) -> KeyBlock:
+        def in_hole(number: Index) -> Array:
+            reach = self._bounds[self._row, jnp.minimum(number, self._stop - 1), 1]
+            return (number < self._stop) & (reach <= self._tile_start)
 
-        return lax.while_loop(in_hole, lambda block: block + 1, block + 1)
+        least_until = self._bounds[self._row, number, 0]
+        following = lax.while_loop(in_hole, lambda number: number + 1, number + 1)
+        return KeyBlock(number, following, following < self._stop, least_until)
 
-    def fold[T](self, visit: Callable[[Index, Index, T], T], carry: T, start: Index | None = None) -> T:
-        """Calls `visit(block, following block, carry)` on each block, from `start` if that is given."""
-
+    def fold[T](self, visit: Callable[[KeyBlock, T], T], start: Index, carry: T) -> T:
         def step(state: tuple[Index, T]) -> tuple[Index, T]:
-            block, carry = state
-            following = self.after(block)
-            return following, visit(block, following, carry)
+            block = self.block(state[0])
+            return block.following, visit(block, state[1])
 
-        return lax.while_loop(lambda state: state[0] < self.stop, step, (self.first if start is None else start, carry))[1]
+        return lax.while_loop(lambda state: state[0] < self._stop, step, (start, carry))[1]
 
-    def hide(
-        self, scores: Float[Array, "queries keys"], consumer: Index, block: Index, until: Ref
-    ) -> Float[Array, "queries keys"]:
-        keys = scores.shape[1]
-        query_start, key_start = self._tile_start + consumer * CONSUMER_ROWS, block * keys + self._shift
-
-        def masked() -> Array:
+    def hide(self, scores: Float[Array, "queries keys"], consumer: Index, block: KeyBlock, until: Ref) -> Array:
+        def load_until() -> Array:
             limits = plgpu.load(until, layout=plgpu.Layout.WGMMA.reduce(0))
-            result = hide(scores, query_start, key_start, limits, key_axis=1)
-            plgpu.commit_smem()  # Orders the read of `until` before the copy that next overwrites it.
-            return result
+            plgpu.commit_smem()  # Orders this read before the copy that next overwrites the slot.
+            return limits
 
-        whole = wholly_visible(query_start, CONSUMER_ROWS, key_start, keys, self._bounds[self._row, block, 0])
-        return lax.cond(whole, lambda: scores, masked)
-
-
-def wholly_visible(query_start: Index, queries: int, key_start: Index, keys: int, least_until: Array) -> Array:
-    return (least_until >= query_start + queries) & (key_start + keys - 1 <= query_start)
+        query_start = self._tile_start + consumer * CONSUMER_ROWS
+        key_start = block.number * scores.shape[1] + self._shift
+        return hide(scores, 1, query_start, key_start, block.least_until, load_until)
 
 
-def hide(scores: Array, query_start: Index, key_start: Index, until: Int[Array, " keys"], key_axis: int) -> Array:
-    query, key = (
-        plgpu.broadcasted_iota(jnp.int32, scores.shape, axis, layout=plgpu.Layout.WGMMA)
-        for axis in (1 - key_axis, key_axis)
-    )
-    query += query_start
-    visible = (key <= query - key_start) & (query < lax.broadcast_in_dim(until, scores.shape, [key_axis]))
-    return jnp.where(visible, scores, -jnp.inf)
+def hide(
+    scores: Array, key_axis: int, query_start: Index, key_start: Index, least_until: Index, until: Callable[[], Array]
+) -> Array:
+    """Sets hidden scores to minus infinity. Each half of the mask costs nothing in a block that it does not cut."""
+
+    def indices(axis: int) -> Array:
+        layout = plgpu.Layout.WGMMA.reduce(1 - axis)
+        return plgpu.broadcasted_iota(jnp.int32, (scores.shape[axis],), 0, layout=layout)
+
+    def columns_below(limits: Array) -> Array:
+        # Only a column's low three bits differ between threads. Split off, the rest is a constant in each
+        # comparison; left whole, every column's index takes a register, and the kernels spill.
+        high, low = (spread(indices(1) & bits, scores, axis=1) for bits in (-8, 7))
+        return high < spread(limits, scores) - low
+
+    def hide_future(scores: Array) -> Array:
+        ahead = query_start - key_start
+        if key_axis == 1:
+            return jnp.where(columns_below(indices(0) + (ahead + 1)), scores, -jnp.inf)
+        return jnp.where(columns_below(indices(0) - ahead), -jnp.inf, scores)
+
+    def hide_expired(scores: Array) -> Array:
+        if key_axis == 1:
+            seen = spread(indices(0) + query_start, scores) < spread(until(), scores, axis=1)
+            return jnp.where(seen, scores, -jnp.inf)
+        return jnp.where(columns_below(until() - query_start), scores, -jnp.inf)
+
+    scores = lax.cond(key_start + scores.shape[key_axis] - 1 > query_start, hide_future, lambda same: same, scores)
+    return lax.cond(least_until < query_start + scores.shape[1 - key_axis], hide_expired, lambda same: same, scores)

@@ -10,11 +10,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float, Int
 
-from intern_jax.kernels.hopper.blocks import BlockMask, Index, KeyWalk, Ref, block_mask, key_ranges, pad_to_tiles
+from intern_jax.kernels.hopper.blocks import BlockMask, KeyBlock, KeyWalk, block_mask, key_ranges, pad_to_tiles
 from intern_jax.kernels.hopper.tiles import CONSUMER_ROWS, CONSUMERS, TILE, ForwardTiles
 from intern_jax.kernels.hopper.warpgroups import (
     LOG2_E,
+    Index,
     Queue,
+    Ref,
+    add_product,
     finished,
     launch,
     shared_buffer,
@@ -45,34 +48,22 @@ def forward(
     tile_count = query.shape[1] // TILE
     mask = block_mask(visible_until, query_offset, key_offset, length, tiles.keys)
     key_block = ((tiles.keys, size), key.dtype)
-    scratch = _Scratch(
-        queries=Queue.of(1, ((TILE, size), query.dtype)),
-        keys=Queue.of(tiles.stages, key_block, ((tiles.keys,), jnp.int32)),
-        values=Queue.of(tiles.stages, key_block),
-        out=shared_buffer(CONSUMERS, (CONSUMER_ROWS, size), query.dtype),
-        lse=shared_buffer(CONSUMERS, (CONSUMER_ROWS,), jnp.float32),
-        turns=plgpu.Barrier(num_barriers=CONSUMERS),
-    )
+    scratch = [
+        Queue.of(1, ((TILE, size), query.dtype)),
+        Queue.of(tiles.stages, key_block, ((tiles.keys,), jnp.int32)),
+        Queue.of(tiles.stages, key_block),
+        shared_buffer(CONSUMERS, (CONSUMER_ROWS, size), query.dtype),
+        shared_buffer(CONSUMERS, (CONSUMER_ROWS,), jnp.float32),
+        plgpu.Barrier(num_barriers=CONSUMERS),
+    ]
     out_type = (
         jax.ShapeDtypeStruct(query.shape, query.dtype),
         jax.ShapeDtypeStruct((batch, heads, query.shape[1]), jnp.float32),
     )
-
-    def attention_forward(*refs: Ref) -> None:
-        _kernel(tiles, *refs)
-
-    kernel = launch(attention_forward, out_type, [scratch], (batch, tile_count, key.shape[2]))
+    grid = (batch, tile_count, key.shape[2])
+    kernel = launch("attention_forward", functools.partial(_kernel, tiles), out_type, scratch, grid)
     out, lse = kernel(query, key, value, mask, key_ranges(mask, tile_count))
     return out[:, :length], lse[..., :length]
-
-
-class _Scratch(NamedTuple):
-    queries: Queue
-    keys: Queue
-    values: Queue
-    out: Ref
-    lse: Ref
-    turns: Ref
 
 
 class _Softmax(NamedTuple):
@@ -92,99 +83,109 @@ def _softmax(scores: Array, scale: float, peak: Array, total: Array) -> _Softmax
 
 
 def _kernel(
-    tiles: ForwardTiles, query: Ref, key: Ref, value: Ref, mask: BlockMask, ranges: Ref, out: Ref, lse: Ref, smem: _Scratch
+    tiles: ForwardTiles,
+    query: Ref,
+    key: Ref,
+    value: Ref,
+    mask: BlockMask,
+    ranges: Ref,
+    out: Ref,
+    lse: Ref,
+    queries: Queue,
+    keys: Queue,
+    values: Queue,
+    out_staging: Ref,
+    lse_staging: Ref,
+    turns: Ref,
 ) -> None:
-    row, kv_head = lax.axis_index("row"), lax.axis_index("kv_head")
+    """`member` counts the heads of the group, and `step` the blocks visited, over all of those heads."""
+    row, kv_head, consumer = map(lax.axis_index, ("row", "kv_head", "warpgroup"))
     tile = ranges.shape[1] - 1 - lax.axis_index("tile")  # Later queries see more, and go first.
     group, size = query.shape[2] // key.shape[2], query.shape[3]
-    scale = LOG2_E * size**-0.5
     walk = KeyWalk(mask, ranges, row, tile)
 
-    def produce() -> None:
-        def put_keys(step: Index, block: Index) -> None:
-            keys = span(block, tiles.keys)
-            smem.keys.put(step, key.at[row, keys, kv_head], mask.until.at[row, keys])
+    def put_keys(number: Index, step: Index) -> None:
+        rows = span(number, tiles.keys)
+        keys.put(step, key.at[row, rows, kv_head], mask.until.at[row, rows])
 
-        def one_block(block: Index, following: Index, step: Index) -> Index:
-            # Keys run a step ahead of values, as the consumers need them.
-            pl.when(following < walk.stop)(lambda: put_keys(step + 1, following))
-            smem.values.put(step, value.at[row, span(block, tiles.keys), kv_head])
-            return step + 1
+    def put_block(block: KeyBlock, step: Index) -> Index:
+        pl.when(block.more)(lambda: put_keys(block.following, step + 1))  # Keys are needed a step before values.
+        values.put(step, value.at[row, span(block.number, tiles.keys), kv_head])
+        return step + 1
 
-        def one_head(member: Index, step: Index) -> Index:
-            smem.queries.put(member, query.at[row, span(tile, TILE), kv_head * group + member])
-            put_keys(step, walk.first)
-            return walk.fold(one_block, step)
+    def put_head(member: Index, step: Index) -> Index:
+        queries.put(member, query.at[row, span(tile, TILE), kv_head * group + member])
+        put_keys(walk.first, step)
+        return walk.fold(put_block, walk.first, step)
 
-        lax.fori_loop(0, group, one_head, jnp.int32(0))
+    def multiply_keys(scores: Ref, step: Index) -> None:
+        plgpu.wgmma(
+            scores, queries.taken(0)[0].at[span(consumer, CONSUMER_ROWS)], keys.taken(step)[0].transpose((1, 0))
+        )
 
-    def consume(consumer: Array) -> None:
-        def one_head(member: Index, step: Index) -> Index:
-            queries = smem.queries.take(member)[0].at[span(consumer, CONSUMER_ROWS)]
-            state = first_block(queries, step)
-            carry = (zeros(size), state.weights.astype(value.dtype), state.peak, state.total, step)
-            later_block = functools.partial(overlapped_block, queries)
-            weighted, weights, peak, total, step = walk.fold(later_block, carry, walk.after(walk.first))
-            smem.queries.release(member)
-            values = smem.values.take(step)[0]
-            weighted = pl.run_state(lambda sum: plgpu.wgmma(sum, weights, values))(plgpu.ACC.init(weighted))
-            smem.values.release(step)
-            write_head(kv_head * group + member, weighted, peak, total)
-            return step + 1
+    def softmax(scores: Array, block: KeyBlock, step: Index, peak: Array, total: Array) -> _Softmax:
+        scores = walk.hide(scores, consumer, block, keys.taken(step)[1])
+        keys.release(step)
+        state = lax.optimization_barrier(_softmax(scores, LOG2_E * size**-0.5, peak, total))
+        # This branch also stops ptxas from lifting the wait for the values' product above the softmax.
+        lax.cond(block.more, lambda: keys.wait(step + 1), lambda: queries.release(0))
+        return state
 
-        def softmax(scores: Array, block: Index, step: Index, until: Ref, peak: Array, total: Array) -> _Softmax:
-            scores = walk.hide(scores, consumer, block, until)
-            smem.keys.release(step)
-            return _softmax(scores, scale, peak, total)
+    def first_block(block: KeyBlock, step: Index) -> _Softmax:
+        def product(scores: Ref) -> Array:
+            multiply_keys(scores, step)
+            return finished(scores, pending=0)
 
-        def first_block(queries: Ref, step: Index) -> _Softmax:
-            keys, until = smem.keys.take(step)
+        keys.wait(step)
+        scores = pl.run_scoped(product, plgpu.ACC((CONSUMER_ROWS, tiles.keys)))
+        total = plgpu.layout_cast(jnp.zeros(CONSUMER_ROWS, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+        return softmax(scores, block, step, total + NOTHING_SEEN, total)
 
-            def product(scores: Ref) -> Array:
-                plgpu.wgmma(scores, queries, keys.transpose((1, 0)))
-                return finished(scores, pending=0)
+    def later_block(block: KeyBlock, carry: tuple) -> tuple:
+        """This block's softmax runs while the tensor cores weigh the previous block's values."""
+        weighted, weights, peak, total, previous = carry
 
-            scores = pl.run_scoped(product, plgpu.ACC((CONSUMER_ROWS, tiles.keys)))
-            total = plgpu.layout_cast(jnp.zeros(CONSUMER_ROWS, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
-            return softmax(scores, walk.first, step, until, total + NOTHING_SEEN, total)
+        def overlap(refs: tuple[Ref, Ref, _Softmax]) -> None:
+            scores, weighted, results = refs
+            if tiles.take_turns:
+                plgpu.barrier_wait(turns.at[consumer])
+            multiply_keys(scores, previous + 1)
+            plgpu.wgmma(weighted, weights, values.take(previous)[0])
+            if tiles.take_turns:
+                plgpu.barrier_arrive(turns.at[1 - consumer])
+            state = softmax(finished(scores, pending=1), block, previous + 1, peak, total)
+            for result, array in zip(results, state, strict=True):
+                result[...] = array
 
-        def overlapped_block(queries: Ref, block: Index, _: Index, carry: tuple) -> tuple:
-            """This block's softmax runs while the tensor cores weigh the previous block's values."""
-            weighted, weights, peak, total, previous = carry
-            keys, until = smem.keys.take(previous + 1)
+        blank = zeros(tiles.keys)
+        initial = (plgpu.ACC.init(blank), plgpu.ACC.init(weighted), _Softmax(blank, peak, total, total))
+        _, weighted, state = pl.run_state(overlap)(initial)
+        values.release(previous)
+        weighted *= spread(state.decay, weighted)
+        return weighted, state.weights.astype(value.dtype), state.peak, state.total, previous + 1
 
-            def overlap(refs: tuple[Ref, Ref, _Softmax]) -> None:
-                scores, weighted, results = refs
-                if tiles.take_turns:
-                    plgpu.barrier_wait(smem.turns.at[consumer])
-                plgpu.wgmma(scores, queries, keys.transpose((1, 0)))
-                plgpu.wgmma(weighted, weights, smem.values.take(previous)[0])
-                if tiles.take_turns:
-                    plgpu.barrier_arrive(smem.turns.at[1 - consumer])
-                state = softmax(finished(scores, pending=1), block, previous + 1, until, peak, total)
-                # The barrier keeps the softmax above the wait with which `run_state` ends.
-                for result, array in zip(results, lax.optimization_barrier(state), strict=True):
-                    result[...] = array
+    def one_head(member: Index, step: Index) -> Index:
+        block = walk.block(walk.first)
+        queries.wait(member)
+        state = first_block(block, step)
+        carry = (zeros(size), state.weights.astype(value.dtype), state.peak, state.total, step)
+        weighted, weights, peak, total, step = walk.fold(later_block, block.following, carry)
+        weighted = add_product(weighted, weights, values.take(step)[0])
+        values.release(step)
 
-            blank = zeros(tiles.keys)
-            initial = (plgpu.ACC.init(blank), plgpu.ACC.init(weighted), _Softmax(blank, peak, total, total))
-            _, weighted, state = pl.run_state(overlap)(initial)
-            smem.values.release(previous)
-            weighted *= spread(state.decay, weighted)
-            return weighted, state.weights.astype(value.dtype), state.peak, state.total, previous + 1
+        head, rows = kv_head * group + member, span(tile * CONSUMERS + consumer, CONSUMER_ROWS)
+        seen = total > 0
+        total = jnp.where(seen, total, 1.0)
+        log_total = jnp.where(seen, peak * (1 / LOG2_E) + jnp.log(total), NOTHING_SEEN)
+        write(
+            (weighted * spread(1 / total, weighted), out_staging.at[consumer], out.at[row, rows, head]),
+            (log_total, lse_staging.at[consumer], lse.at[row, head, rows]),
+        )
+        return step + 1
 
-        def write_head(head: Index, weighted: Array, peak: Array, total: Array) -> None:
-            rows = span(tile * CONSUMERS + consumer, CONSUMER_ROWS)
-            seen = total > 0
-            total = jnp.where(seen, total, 1.0)
-            log_total = jnp.where(seen, peak * (1 / LOG2_E) + jnp.log(total), NOTHING_SEEN)
-            write(
-                (weighted * spread(1 / total, weighted), smem.out.at[consumer], out.at[row, rows, head]),
-                (log_total, smem.lse.at[consumer], lse.at[row, head, rows]),
-            )
-
+    def consume() -> None:
         if tiles.take_turns:
-            pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(smem.turns.at[0]))
-        lax.fori_loop(0, group, one_head, jnp.int32(0))
+            pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
+        lax.fori_loop(0, group, one_head, 0)
 
-    specialise(produce, consume)
+    specialise(lambda: lax.fori_loop(0, group, put_head, 0), consume)

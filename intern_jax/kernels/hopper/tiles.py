@@ -19,7 +19,7 @@ class BackwardTiles:
     keys: int = 128  # Keys a step, for the queries' gradient.
     key_stages: int = 2
     queries: int = 64  # Queries a step, for the keys' and values' gradients.
-    query_stages: int = 3
+    query_stages: int = 4
 
 
 FORWARD_CANDIDATES = [
@@ -34,7 +34,7 @@ FORWARD_CANDIDATES = [
 BACKWARD_CANDIDATES = [
     BackwardTiles(),
     BackwardTiles(query_stages=2),
-    BackwardTiles(query_stages=4),
+    BackwardTiles(query_stages=3),
     BackwardTiles(keys=64, key_stages=2),
     BackwardTiles(keys=64, key_stages=3),
     BackwardTiles(keys=64, key_stages=4),

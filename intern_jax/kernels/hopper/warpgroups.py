@@ -10,12 +10,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from intern_jax.kernels.hopper.blocks import Index, Ref
 from intern_jax.kernels.hopper.tiles import CONSUMER_ROWS, CONSUMERS
+
+type Ref = Any
+type Index = Array | int
 
 LOG2_E = math.log2(math.e)
 # Each of the three warpgroups starts with 168 registers a thread, and they must not ask for more in all.
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 
 
 class Queue(NamedTuple):
@@ -39,10 +41,15 @@ class Queue(NamedTuple):
         for source, buffer in zip(sources, self.buffers, strict=True):
             plgpu.copy_gmem_to_smem(source, buffer.at[slot], self.filled.at[slot])
 
+    def wait(self, item: Index) -> None:
+        plgpu.barrier_wait(self.filled.at[self._slot(item)])
+
     def take(self, item: Index) -> list[Ref]:
-        slot = self._slot(item)
-        plgpu.barrier_wait(self.filled.at[slot])
-        return [buffer.at[slot] for buffer in self.buffers]
+        self.wait(item)
+        return self.taken(item)
+
+    def taken(self, item: Index) -> list[Ref]:
+        return [buffer.at[self._slot(item)] for buffer in self.buffers]
 
     def release(self, item: Index) -> None:
         """Call once the products that read the item have finished, and after `commit_smem` if it was loaded."""
@@ -58,10 +65,13 @@ def shared_buffer(count: int, shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
     return plgpu.SMEM((count, *shape), dtype, transforms=swizzled if jnp.dtype(dtype).itemsize == 2 else ())
 
 
-def launch(body: Callable[..., None], out_type: Any, scratch: Sequence[Any], grid: tuple[int, int, int]) -> Any:
+def launch(
+    name: str, body: Callable[..., None], out_type: Any, scratch: Sequence[Any], grid: tuple[int, int, int]
+) -> Any:
     """The grid's last axis runs fastest: blocks that run together share a row's data in L2."""
     return plgpu.kernel(
         body,
+        kernel_name=name,
         out_type=out_type,
         scratch_types=scratch,
         grid=grid,
@@ -73,19 +83,17 @@ def launch(body: Callable[..., None], out_type: Any, scratch: Sequence[Any], gri
     )
 
 
-def specialise(produce: Callable[[], None], consume: Callable[[Array], None]) -> None:
-    warpgroup = lax.axis_index("warpgroup")
-
+def specialise(produce: Callable[[], None], consume: Callable[[], None]) -> None:
     def producer() -> None:
         plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
         produce()
 
     def consumer() -> None:
         plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
-        consume(warpgroup)
+        consume()
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # Shared memory must outlive the last `write`.
 
-    lax.cond(warpgroup == CONSUMERS, producer, consumer)
+    lax.cond(lax.axis_index("warpgroup") == CONSUMERS, producer, consumer)
 
 
 def write(*results: tuple[Array, Ref, Ref]) -> None:
@@ -108,6 +116,10 @@ def zeros(columns: int) -> Array:
 
 def spread(vector: Array, like: Array, axis: int = 0) -> Array:
     return lax.broadcast_in_dim(vector, like.shape, [axis])
+
+
+def add_product(total: Array, left: Array, right: Ref) -> Array:
+    return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, left, right))(plgpu.ACC.init(total))
 
 
 def finished(accumulator: Ref, pending: int) -> Array:
