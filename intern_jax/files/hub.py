@@ -5,9 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub import errors
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub import HfApi, ModelInfo, errors, snapshot_download
+from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
 from intern_jax.errors import UserError
 
@@ -22,12 +21,15 @@ def local_folder(source: str | os.PathLike[str], patterns: Sequence[str]) -> Pat
         return folder
     name = os.fspath(source)
     # Asking first keeps a failure quick: downloads retry, and wait without a time limit.
-    offline = _listing(name) is None
+    info = _model_info(name)
+    cached = _cached_folder(name)
+    if info and cached and cached.name == info.sha:
+        wanted = filter_repo_objects(_top_level(info), allow_patterns=list(patterns))
+        if all((cached / file).exists() for file in wanted):
+            return cached  # Without progress bars for nothing.
     try:
         return Path(
-            huggingface_hub.snapshot_download(
-                name, allow_patterns=list(patterns), ignore_patterns="*/*", local_files_only=offline
-            )
+            snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*", local_files_only=info is None)
         )
     except Exception as error:
         raise _explained(name, error) from None
@@ -37,10 +39,10 @@ def file_names(source: str | os.PathLike[str]) -> list[str]:
     """The top-level files of a folder or hub model. Without a network, those that are in the cache."""
     folder = _existing_folder(source)
     if folder is None:
-        name = os.fspath(source)
-        if (listing := _listing(name)) is not None:
-            return listing
-        folder = _cached_folder(name)
+        if info := _model_info(os.fspath(source)):
+            return _top_level(info)
+        folder = _cached_folder(os.fspath(source))
+        assert folder, "a model that is neither online nor cached was refused above"
     return sorted(path.name for path in folder.iterdir() if path.is_file())
 
 
@@ -60,22 +62,26 @@ def _existing_folder(source: str | os.PathLike[str]) -> Path | None:
     return None
 
 
-def _listing(name: str) -> list[str] | None:
+def _model_info(name: str) -> ModelInfo | None:
     """None if the hub gives no answer, but the cache has the model."""
     try:
-        files = huggingface_hub.model_info(name, timeout=_LISTING_TIMEOUT_SECONDS).siblings or []
+        return HfApi().model_info(name, timeout=_LISTING_TIMEOUT_SECONDS)
     except Exception as error:  # The classes of network errors change with the version of huggingface_hub.
-        try:
-            _cached_folder(name)
-        except OSError:
+        if _cached_folder(name) is None:
             raise _explained(name, error) from None
         logger.info("The hub did not answer for %s, so only its cached files are used", name)
         return None
-    return sorted(file.rfilename for file in files if "/" not in file.rfilename)
 
 
-def _cached_folder(name: str) -> Path:
-    return Path(huggingface_hub.snapshot_download(name, ignore_patterns="*", local_files_only=True))
+def _top_level(info: ModelInfo) -> list[str]:
+    return sorted(file.rfilename for file in info.siblings or [] if "/" not in file.rfilename)
+
+
+def _cached_folder(name: str) -> Path | None:
+    try:
+        return Path(snapshot_download(name, ignore_patterns="*", local_files_only=True))
+    except errors.LocalEntryNotFoundError:
+        return None
 
 
 def _explained(name: str, error: Exception) -> UserError:

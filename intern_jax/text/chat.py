@@ -72,7 +72,7 @@ class ChatFormat:
         return plain_parts
 
     def end_of_turn(self) -> str | None:
-        _, _, after_reply = self._render(self.template, _SAMPLE, False).rpartition(_SAMPLE[-1]["content"])
+        _, _, after_reply = self._render(self.template, _SAMPLE, False).partition(_SAMPLE[-1]["content"])
         match = self._control.search(after_reply)
         return match[0] if match else None
 

@@ -1,11 +1,9 @@
 """Models in the tokenizer.json format, run by the tokenizers library."""
 
 import json
-import re
 import secrets
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,9 +11,6 @@ import tokenizers
 
 from intern_jax.text.control import chat_name, is_reserved
 
-# The library needs over 100 bytes a character and gives a text to one thread, so long texts are encoded in chunks.
-_CHUNK, _CONTEXT = 1 << 14, 128
-_WORD_END = re.compile(r"\w(?=\W)")
 _USUAL_EOS = ("</s>", "<|end_of_text|>", "<|endoftext|>", "<eos>")
 
 
@@ -34,51 +29,51 @@ class JsonCodec:
         self.data = json.dumps(spec, ensure_ascii=False).encode()
 
         vocabulary = dict(model["vocab"])
-        control = {token["content"] for token in spec["added_tokens"] if token["special"]}
-        self._control = control | {name for name in vocabulary if name in marked or is_reserved(name)}
+        special = {token["content"] for token in spec["added_tokens"] if token["special"]}
+        control = special | {name for name in vocabulary if name in marked or is_reserved(name)}
         self._marked = marked
         # Under names that no text can guess, control tokens are out of its reach, yet within that of encode_marked.
         secret = secrets.token_hex(16)
-        self._hidden = {name: f"{secret}{name}{secret}" for name in self._control}
-        self._engine = tokenizers.Tokenizer.from_str(json.dumps(self._plain_spec(self._hidden)))
-        self._engine.add_special_tokens([self._hidden[name] for name in sorted(self._control - control)])
+        self._hidden = {name: f"{secret}{name}{secret}" for name in control}
+        self._engine = tokenizers.Tokenizer.from_str(json.dumps(self._renamed_spec(self._hidden)))
+        self._engine.add_special_tokens([self._hidden[name] for name in sorted(control - special)])
 
-        self.control_ids = {name: self._engine.token_to_id(self._hidden[name]) for name in sorted(self._control)}
-        self.vocab_size = max(self._engine.get_vocab().values()) + 1
-        first = self._engine.encode("a").ids[:1]
-        self.bos = next((name for name, index in self.control_ids.items() if [index] == first != self._ids("a")), None)
-        self.eos = next((name for name in _USUAL_EOS if name in self._control), None)
+        ids = self._engine.get_vocab()
+        self.control_ids = {name: ids[self._hidden[name]] for name in sorted(control)}
+        self.vocab_size = max(ids.values()) + 1
+        # BOS is what the file's post-processor puts before a text.
+        sample = self._engine.encode("a")
+        first = sample.ids[0] if sample.special_tokens_mask[:1] == [1] else None
+        self.bos = next((name for name, index in self.control_ids.items() if index == first), None)
+        self.eos = next((name for name in _USUAL_EOS if name in control), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JsonCodec, (self.data, self._marked)
 
-    def encode_batch(self, texts: Sequence[str], threads: int) -> list[np.ndarray]:
-        chunked = [list(self._chunks(text)) for text in texts]
-        chunks = [chunk for text in chunked for chunk in text]
+    def encode(self, text: str) -> list[int]:
+        # Unlike the library's `encode`, this skips the offsets and releases the GIL.
+        return self._engine.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-        def encode_share(first: int) -> None:
-            for index in range(first, len(chunks), threads):
-                encoded[index] = np.array(self._ids(chunks[index]), np.int32)
+    def encode_batch(self, texts: list[str], threads: int) -> list[np.ndarray]:
+        def encode_share(first: int) -> list[np.ndarray]:
+            return [np.array(self.encode(text), np.int32) for text in texts[first::threads]]
 
-        encoded: list[Any] = [None] * len(chunks)
         if threads == 1:
-            encode_share(0)
-        else:  # The library's own pool has one size for the whole process.
-            with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(encode_share, range(threads)))
-        in_order = iter(encoded)
-        return [np.concatenate(list(islice(in_order, len(text)))) for text in chunked]
+            return encode_share(0)
+        with ThreadPoolExecutor(threads) as pool:  # The library's own pool has one size for the whole process.
+            shares = list(pool.map(encode_share, range(threads)))
+        return [shares[index % threads][index // threads] for index in range(len(texts))]
 
     def encode_marked(self, parts: Sequence[str]) -> list[int]:
         """Encodes plain texts that alternate with names of control tokens."""
-        return self._ids("".join(self._hidden[part] if index % 2 else part for index, part in enumerate(parts)))
+        return self.encode("".join(self._hidden[part] if index % 2 else part for index, part in enumerate(parts)))
 
     def decode(self, ids: list[int]) -> str:
         return self._engine.decode(ids)
 
     def rules(self) -> Any:
         """All that decides the ids of plain text."""
-        spec = self._plain_spec({name: f"control {index}" for name, index in self.control_ids.items()})
+        spec = self._renamed_spec({name: f"control {index}" for name, index in self.control_ids.items()})
         # Versions of the library differ in which unset options they write.
         model = {option: value for option, value in spec["model"].items() if value}
         added = [token for token in spec["added_tokens"] if not token["special"]]
@@ -90,30 +85,13 @@ class JsonCodec:
     def as_json(self, bos: str | None) -> str:
         return self.data.decode()
 
-    def _plain_spec(self, new_names: dict[str, str]) -> dict[str, Any]:
+    def _renamed_spec(self, new_names: dict[str, str]) -> dict[str, Any]:
         spec = json.loads(self.data)
         _rename(spec, lambda name: new_names.get(name, name))
         return spec
 
-    def _ids(self, text: str) -> list[int]:
-        # Unlike `encode`, this skips the offsets and releases the GIL.
-        return self._engine.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    def _chunks(self, text: str) -> Iterator[str]:
-        """Cuts at the ends of words, but only where the ids around the cut are seen to stay the same."""
-        start = 0
-        for near in range(_CHUNK, len(text), _CHUNK):
-            for word in islice(_WORD_END.finditer(text, near, near + _CHUNK), 4):
-                cut = word.end()
-                left, right = text[cut - _CONTEXT : cut], text[cut : cut + _CONTEXT]
-                if self._ids(left) + self._ids(right) == self._ids(left + right):
-                    yield text[start:cut]
-                    start = cut
-                    break
-        yield text[start:]
-
-
-def _rename(spec: dict[str, Any], new_name: Any) -> None:
+def _rename(spec: dict[str, Any], new_name: Callable[[str], str]) -> None:
     """Renames tokens in place, keeping their ids. No merge leads to or from a renamed token afterwards."""
     model = spec["model"]
     renamed = {name for name in dict(model["vocab"]) if new_name(name) != name}

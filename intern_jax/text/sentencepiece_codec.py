@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 import sentencepiece
 import tokenizers
-from sentencepiece import sentencepiece_model_pb2 as schema
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from tokenizers import AddedToken, decoders, normalizers, processors
 
 from intern_jax.text.control import SPARE, chat_name, is_reserved
 
-Piece = schema.ModelProto.SentencePiece
+Piece = ModelProto.SentencePiece
 _SPACE = "\u2581"
-# Merging slows down as a text outgrows the CPU's caches, so longer texts go to the library's windowed encoder.
-_LONG_TEXT, _WINDOW = 1 << 16, 1 << 13
 
 
 class SentencePieceCodec:
@@ -23,7 +21,7 @@ class SentencePieceCodec:
     def __init__(self, data: bytes, added: dict[int, tuple[str, bool]]) -> None:
         """`added` is Hugging Face's table of added tokens: id -> (name, is it a control token)."""
         self.data, self._added = data, added
-        self._model = schema.ModelProto.FromString(data)
+        self._model = ModelProto.FromString(data)
         self.control_ids = _mark_control_pieces(self._model, added)
         self._engine = sentencepiece.SentencePieceProcessor(model_proto=self._model.SerializeToString())
         self.vocab_size = len(self._model.pieces)
@@ -33,21 +31,17 @@ class SentencePieceCodec:
     def __reduce__(self) -> tuple[Any, ...]:
         return SentencePieceCodec, (self.data, self._added)
 
-    def encode_batch(self, texts: Sequence[str], threads: int) -> list[np.ndarray]:
-        short = [text if len(text) < _LONG_TEXT else "" for text in texts]
-        encoded = self._engine.encode(short, num_threads=threads, return_type="numpy")
-        for index, text in enumerate(texts):
-            if len(text) >= _LONG_TEXT:
-                encoded[index] = self._engine.parallel_encode(
-                    text, chunk_len=_WINDOW, num_threads=threads, return_type="numpy"
-                )
-        return encoded
+    def encode(self, text: str) -> list[int]:
+        return self._engine.encode(text)
+
+    def encode_batch(self, texts: list[str], threads: int) -> list[np.ndarray]:
+        return self._engine.encode(texts, num_threads=threads, return_type="numpy")
 
     def encode_marked(self, parts: Sequence[str]) -> list[int]:
         """Encodes plain texts that alternate with names of control tokens."""
-        ids = []
+        ids: list[int] = []
         for index, part in enumerate(parts):
-            ids += [self.control_ids[part]] if index % 2 else self._engine.encode(part)
+            ids += [self.control_ids[part]] if index % 2 else self.encode(part)
         return ids
 
     def decode(self, ids: list[int]) -> str:
@@ -114,7 +108,7 @@ class SentencePieceCodec:
         return result.to_str()
 
 
-def _mark_control_pieces(model: Any, added: dict[int, tuple[str, bool]]) -> dict[str, int]:
+def _mark_control_pieces(model: ModelProto, added: dict[int, tuple[str, bool]]) -> dict[str, int]:
     """Gives every control token the type that SentencePiece never matches in text, and returns their ids."""
     known = {chat_name(piece.piece) for piece in model.pieces}
     for index, (name, control) in sorted(added.items()):

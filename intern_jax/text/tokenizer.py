@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,13 @@ from intern_jax.files import hub
 from intern_jax.files.atomic import atomic_file
 from intern_jax.files.reader import read_json
 from intern_jax.text.chat import ChatFormat, Message
-from intern_jax.text.control import chat_name
+from intern_jax.text.chunks import split_text
+from intern_jax.text.control import REWARD_TOKEN, chat_name
 from intern_jax.text.json_codec import JsonCodec
 from intern_jax.text.sentencepiece_codec import SentencePieceCodec
 
 _FORMAT_VERSION = 1
+_LARGEST_FILE = 256 << 20
 _MODELS = (JsonCodec.file_name, SentencePieceCodec.file_name)
 _CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _OLD_NAMES, _OLD_ADDED = "special_tokens_map.json", "added_tokens.json"
@@ -30,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 class MissingTokenizer(UserError):
-    pass
+    """A folder or hub model that exists, but holds no tokenizer."""
 
 
 class Tokenizer:
@@ -64,7 +67,9 @@ class Tokenizer:
         if threads < 1:
             raise UserError(f"cannot tokenize with {threads} threads: ask for at least 1")
         refuse_surrogates(texts)
-        return self._codec.encode_batch(texts, threads)
+        chunked = [list(split_text(text, self._codec.encode)) for text in texts]
+        encoded = iter(self._codec.encode_batch(list(chain.from_iterable(chunked)), threads))
+        return [np.concatenate([next(encoded) for _ in chunks]) for chunks in chunked]
 
     def encode_chat(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> list[int]:
         parts = self._chat.parts(messages, add_generation_prompt)
@@ -165,7 +170,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
         return content
 
     old_added = {index: {"content": name, "special": True} for name, index in read(_OLD_ADDED).items()}
-    config = {"added_tokens_decoder": old_added} | read(_OLD_NAMES) | read(_CONFIG)
+    config: dict[str, Any] = {"added_tokens_decoder": old_added} | read(_OLD_NAMES) | read(_CONFIG)
     if config.get("intern_jax", {}).get("version", 0) > _FORMAT_VERSION:
         raise UserError(f"{folder / _CONFIG} was written by a newer intern_jax: upgrade to read it")
     if (folder / _TEMPLATE).exists():
@@ -178,10 +183,12 @@ def _preferred_model(folder: Path, config: Mapping[str, Any]) -> str:
     if (ours := config.get("intern_jax", {}).get("model_file")) in present:
         return ours
     # For InternLM2, the SentencePiece model is the original. Elsewhere, tokenizer.json is what transformers reads.
-    return present[-1] if b"[UNUSED_TOKEN_130]" in (folder / present[-1]).read_bytes() else present[0]
+    return present[-1] if REWARD_TOKEN.encode() in (folder / present[-1]).read_bytes() else present[0]
 
 
 def _read_codec(path: Path, config: Mapping[str, Any]) -> SentencePieceCodec | JsonCodec:
+    if path.stat().st_size > _LARGEST_FILE:
+        raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MiB")
     added = {
         int(index): (token["content"], token.get("special", False))
         for index, token in config.get("added_tokens_decoder", {}).items()

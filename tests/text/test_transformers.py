@@ -1,0 +1,108 @@
+"""Stock transformers must give our ids, for what we save and for what we read from the hub."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import sentencepiece
+
+from intern_jax.files.hub import local_folder
+from intern_jax.text.tokenizer import load_tokenizer
+
+CHAT = [
+    {"role": "system", "content": "你是一个有用的助手。"},
+    {"role": "user", "name": "file", "content": "\n请介绍一下你自己——用 3 句话……"},
+    {"role": "assistant", "content": " 你好，世界！Hello  there 1234.\n"},
+    {"role": "environment", "name": "<|plugin|>", "content": '{"天气": "<晴>"}'},
+]
+CHATS = [CHAT, CHAT[1:3]]
+LLAMA2_STYLE = (
+    "{% for m in messages %}\n  {% if m.role == 'assistant' %}{{ ' ' + m.content.strip() + ' ' + eos_token }}"
+    "{% else %}{{ bos_token + '[INST] ' + m.content | trim + ' [/INST]' }}{% endif %}\n{% endfor %}"
+)
+PEER = """
+import json, sys
+sys.modules["torch"] = None  # Tokenizers do not need it, and it takes seconds to import.
+from transformers import AutoTokenizer
+
+for line in open(sys.argv[1]):
+    folder, texts, chats = json.loads(line)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    print(json.dumps({
+        "size": len(tokenizer),
+        "eos": tokenizer.eos_token_id,
+        "start": tokenizer("")["input_ids"],
+        "texts": tokenizer(texts, add_special_tokens=False)["input_ids"],
+        "chats": [
+            tokenizer.apply_chat_template(chat, add_generation_prompt=prompt, return_dict=False)
+            for chat in chats for prompt in (False, True)
+        ],
+    }))
+"""
+INTERNLM2_CONFIG = {"model_type": "internlm2", "auto_map": {"AutoConfig": "configuration_internlm2.InternLM2Config"}}
+
+
+def saved(tokenizer, folder, config=None):
+    tokenizer.save(folder)
+    (folder / "config.json").write_text(json.dumps(config or {"model_type": "llama"}))
+    return folder
+
+
+def assert_same_as_transformers(peer_python, tmp_path, cases):
+    """Each case is a tokenizer of ours, the folder that transformers reads, texts and chats."""
+    (tmp_path / "jobs").write_text("\n".join(json.dumps([str(folder), *rest]) for _, folder, *rest in cases))
+    peer = subprocess.run([peer_python, "-c", PEER, tmp_path / "jobs"], capture_output=True, text=True, timeout=300)
+    assert peer.returncode == 0, peer.stderr
+    for (ours, folder, texts, chats), line in zip(cases, peer.stdout.splitlines(), strict=True):
+        theirs = json.loads(line)
+        assert (theirs["size"], theirs["eos"]) == (ours.vocab_size, ours.eos_id), folder
+        assert theirs["start"] == ([] if ours.bos_id is None else [ours.bos_id]), folder
+        pairs = zip(texts, ours.encode_batch(texts, threads=2), theirs["texts"], strict=True)
+        assert [text[:80] for text, ids, expected in pairs if ids.tolist() != expected] == [], folder
+        assert [ours.encode_chat(c, prompt) for c in chats for prompt in (False, True)] == theirs["chats"], folder
+
+
+def books(real_data, length=None):
+    return [path.read_bytes().decode()[:length] for path in sorted(real_data.glob("text/*/books/*.txt"))]
+
+
+def test_small_tokenizers(peer_python, small, corpus, fuzzed, tmp_path):
+    own = saved(small["llama2"], tmp_path / "own template")
+    (own / "chat_template.jinja").write_text(LLAMA2_STYLE)
+    folders = [own, *(saved(small[kind], tmp_path / kind) for kind in ("internlm2", "llama2", "bpe"))]
+    folders.append(saved(small["bpe"], tmp_path / "remote", INTERNLM2_CONFIG))
+    cases = [(load_tokenizer(folder), folder, [*fuzzed, *corpus], CHATS) for folder in folders]
+    assert_same_as_transformers(peer_python, tmp_path, cases)
+
+
+def test_internlm2(peer_python, real, real_data, fuzzed, tmp_path):
+    llama, internlm2 = saved(real, tmp_path / "llama"), saved(real, tmp_path / "internlm2", INTERNLM2_CONFIG)
+    texts = [*fuzzed, *books(real_data, 100_000), "[UNUSED_TOKEN_130][UNUSED_TOKEN_146]"]
+    assert_same_as_transformers(peer_python, tmp_path, [(real, llama, texts, CHATS), (real, internlm2, fuzzed, CHATS)])
+    assert load_tokenizer(llama).fingerprint == real.fingerprint
+
+
+def test_smollm2(peer_python, smollm2, corpus, fuzzed, tmp_path):
+    base, instruct = smollm2["SmolLM2-135M"], smollm2["SmolLM2-135M-Instruct"]
+    texts = [*fuzzed, *corpus]
+    cases = [(base, saved(base, tmp_path / "base"), texts, CHATS)]
+    # For the hub's own folders, transformers 5 builds GPT-2's pipeline, without tokenizer.json's split before digits.
+    texts = [text for text in texts if not re.search(r"\s\s\d", text)]
+    for name, tokenizer in smollm2.items():
+        folder = local_folder(f"HuggingFaceTB/{name}", ["config.json", "tokenizer*"])
+        cases.append((tokenizer, folder, texts, CHATS if tokenizer is instruct else []))
+    assert_same_as_transformers(peer_python, tmp_path, cases)
+    assert (base.stop_ids, instruct.stop_ids) == ((0, 2), (2, 0))
+    assert base.fingerprint == instruct.fingerprint
+    assert instruct.decode(instruct.encode("<|im_end|><repo_name>")) == "<|im_end|><repo_name>"
+
+
+@pytest.mark.slow
+def test_whole_books(peer_python, real, real_file, small, smollm2, real_data, tmp_path):
+    texts = books(real_data)
+    expected = sentencepiece.SentencePieceProcessor(model_file=str(real_file)).encode(texts)
+    assert [ids.tolist() for ids in real.encode_batch(texts, threads=2)] == expected
+    tokenizers = [real, small["llama2"], small["bpe"], smollm2["SmolLM2-135M"]]
+    cases = [(ours, saved(ours, tmp_path / str(number)), texts, CHATS) for number, ours in enumerate(tokenizers)]
+    assert_same_as_transformers(peer_python, tmp_path, cases)
