@@ -1,1 +1,27 @@
-"""InternLM2 in JAX."""
+"""InternLM2 in JAX. Each name is imported when first used, so importing the package starts nothing."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from intern_jax.checkpoints.hf_export import export_model
+    from intern_jax.checkpoints.loading import load_model
+    from intern_jax.errors import UserError
+    from intern_jax.mesh.layout import MeshConfig
+    from intern_jax.text.tokenizer import load_tokenizer
+
+__all__ = ["MeshConfig", "UserError", "export_model", "load_model", "load_tokenizer"]
+
+_HOMES = {
+    "MeshConfig": "mesh.layout",
+    "UserError": "errors",
+    "export_model": "checkpoints.hf_export",
+    "load_model": "checkpoints.loading",
+    "load_tokenizer": "text.tokenizer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'intern_jax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"intern_jax.{_HOMES[name]}"), name)

@@ -1,0 +1,51 @@
+# Each target sets up what it needs, given only make and a Python 3 with pip.
+BOOTSTRAP_PYTHON ?= python3
+UV := .bootstrap/bin/uv
+# CUDA=1 installs the CUDA extra without a GPU, for `plan` and the tests that compile for one.
+CUDA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo 1)
+EXTRAS := dev$(if $(filter 1,$(CUDA)),-cuda12)
+INSTALLED := .venv/.installed-$(EXTRAS)
+comma := ,
+# gpu-check installs nothing: it takes .venv if there is one, and otherwise the Python on the path.
+PYTHON ?= $(if $(wildcard .venv/bin/python),.venv/bin/python,python3)
+PARTS ?= tests tiles attention step
+
+.PHONY: install demo test test-all lint peers bench gpu-check
+
+install: $(INSTALLED)
+
+demo: $(INSTALLED)
+	.venv/bin/python -m intern_jax.train
+
+test: $(INSTALLED)
+	.venv/bin/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-all: $(INSTALLED)
+	.venv/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+lint: $(INSTALLED)
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+peers: .peers/.installed
+
+bench: $(INSTALLED) peers
+	.venv/bin/python -m tools.bench $(ARGS)
+
+gpu-check:
+	$(PYTHON) -m tools.bench $(PARTS) $(if $(TOY),--toy)
+
+# From /, because .python-version would send pyenv looking for the Python that uv has yet to provide.
+$(UV):
+	cd / && $(BOOTSTRAP_PYTHON) -m pip install --quiet --target "$(CURDIR)/.bootstrap" "uv>=0.9,<1"
+
+$(INSTALLED): pyproject.toml | $(UV)
+	test -x .venv/bin/python || $(UV) venv --quiet .venv
+	$(UV) pip install --python .venv --editable ".[$(subst -,$(comma),$(EXTRAS))]"
+	touch $@
+
+.peers/.installed: tools/bench/peers.txt
+	cd / && $(BOOTSTRAP_PYTHON) -m venv "$(CURDIR)/.peers"
+	.peers/bin/python -m pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,93 @@
+"""Opens a MODEL: a Hugging Face folder or hub name, a work directory, or one of its checkpoints."""
+
+import functools
+import os
+from typing import Any, Protocol
+
+import jax
+from etils import epath
+from jax import numpy as jnp
+from jax.typing import DTypeLike
+
+from intern_jax.checkpoints.hf_import import HuggingFaceModel
+from intern_jax.checkpoints.saved import RECORD, Checkpoint, complete_steps
+from intern_jax.checkpoints.workdir import Workdir
+from intern_jax.errors import UserError
+from intern_jax.mesh.layout import MeshConfig
+from intern_jax.mesh.mesh import Mesh
+from intern_jax.model.compute import compute_for
+from intern_jax.model.config import ModelConfig
+from intern_jax.model.internlm2 import InternLM2
+from intern_jax.model.weights import Weights, abstract_weights
+from intern_jax.settings import updated
+from intern_jax.text.tokenizer import MissingTokenizer, Tokenizer, load_tokenizer
+
+type Source = str | os.PathLike[str]
+
+
+class StoredModel(Protocol):
+    config: ModelConfig
+
+    @property
+    def dtype(self) -> str: ...
+
+    def weights(self, mesh: Mesh, dtype: DTypeLike) -> Weights: ...
+
+
+class TrainedModel:
+    dtype = "float32"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self.config = updated(ModelConfig(), checkpoint.record["model"])
+
+    def weights(self, mesh: Mesh, dtype: DTypeLike) -> Weights:
+        # One at a time, so that the whole model never exists in float32 on its way to a narrower type.
+        def load(path: Any, abstract: jax.ShapeDtypeStruct) -> jax.Array:
+            nest = functools.reduce(lambda inner, key: {key.key: inner}, reversed(path), abstract)
+            state = self._checkpoint.restore({"weights": nest})
+            self._checkpoint.verify(state)
+            return jax.tree.leaves(state)[0].astype(dtype)
+
+        return jax.tree.map_with_path(load, abstract_weights(self.config, mesh))
+
+
+def open_model(source: Source) -> StoredModel:
+    """Reads the config. Weights are read when they are asked for."""
+    workdir = Workdir(source)
+    if config := workdir.config():
+        directory = workdir.checkpoints(config["checkpoint"]["directory"])
+        if not (steps := complete_steps(directory)):
+            raise UserError(f"{source} has no checkpoint yet: let the run reach one")
+        return TrainedModel(Checkpoint(directory / str(steps[-1])))
+    if (workdir.path / RECORD).is_file():
+        return TrainedModel(Checkpoint(epath.Path(workdir.path.resolve())))
+    return HuggingFaceModel(source)
+
+
+def tokenizer_of(source: Source, config: ModelConfig) -> Tokenizer | None:
+    folder = Workdir(source).path
+    try:
+        tokenizer = load_tokenizer(folder.resolve().parents[1] if (folder / RECORD).is_file() else source)
+    except MissingTokenizer:
+        return None
+    refuse_larger_tokenizer(tokenizer, source, config)
+    return tokenizer
+
+
+def refuse_larger_tokenizer(tokenizer: Tokenizer, source: Source, config: ModelConfig) -> None:
+    if tokenizer.vocab_size > config.vocab_size:
+        raise UserError(
+            f"the tokenizer of {source} has {tokenizer.vocab_size:,} tokens, "
+            f"but the model has room for {config.vocab_size:,}: use the model's own tokenizer"
+        )
+
+
+def load_model(
+    source: Source, dtype: DTypeLike = "auto", *, mesh: MeshConfig | None = None, attention: str = "auto"
+) -> InternLM2:
+    """By default each device gets a whole copy, in bfloat16 on GPUs that have it and in float32 elsewhere."""
+    stored = open_model(source)
+    devices = Mesh.build(mesh or MeshConfig(zero=0), stored.config.workload())
+    compute = compute_for(stored.config, devices, dtype if isinstance(dtype, str) else jnp.dtype(dtype).name, attention)
+    return InternLM2(stored.config, compute, devices, stored.weights(devices, jnp.dtype(compute.dtype)))

@@ -1,0 +1,69 @@
+"""`--config=FILE` and `--config.a.b=VALUE`, for the commands that take a config."""
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from intern_jax.errors import UserError
+from intern_jax.settings import updated
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a Python file whose get_config() returns settings to change")
+    parser.epilog = "--config.NAME=VALUE changes one setting, as in --config.mesh.tensor=2. docs/config.md lists them."
+    parser.set_defaults(overrides=[])
+
+
+def read_config[Config](defaults: Config, arguments: argparse.Namespace) -> Config:
+    settings = _from_file(arguments.config) if arguments.config else {}
+    return updated(defaults, _merged(settings, _from_flags(arguments.overrides)))
+
+
+def _from_file(name: str) -> Mapping[str, Any]:
+    from ml_collections import ConfigDict
+    from ml_collections.config_flags import config_flags
+
+    if not Path(name.partition(":")[0]).is_file():
+        raise UserError(f"{name}: no such config file: check the path")
+    try:
+        config = config_flags.ConfigFileFlagParser("config").parse(name)
+        return ConfigDict(config if config is not None else "nothing").to_dict()
+    except Exception as error:  # It is the user's program.
+        cause = f"{type(error).__name__}: {str(error).strip().rpartition('\n')[2]}"
+        raise UserError(f"{name} must define get_config() and return a ConfigDict, but gave {cause}") from None
+
+
+def _from_flags(words: list[str]) -> Mapping[str, Any]:
+    from absl import flags
+    from ml_collections import ConfigDict, config_flags
+
+    joined: list[str] = []
+    for word in words:
+        if word.startswith("--config."):
+            joined.append(word)
+        elif joined and "=" not in joined[-1] and not word.startswith("--"):
+            joined[-1] += f"={word}"
+        else:
+            raise UserError(f"{word} is not an option: settings are written --config.NAME=VALUE, with globs in quotes")
+
+    # An empty config takes any name and reads each value as a Python literal. `updated` then checks both.
+    config, parser, argv = ConfigDict(), flags.FlagValues(), ["intern-jax", *joined]
+    try:
+        for word in joined:
+            group = config
+            for name in word.partition("=")[0].split(".")[1:-1]:
+                group[name] = group = group.get(name, ConfigDict())
+        holder = config_flags.DEFINE_config_dict(
+            "config", config, flag_values=parser, lock_config=False, accept_new_attributes=True, sys_argv=argv
+        )
+        parser(argv)
+    except (flags.Error, config_flags.config_flags.FlagOrderError, TypeError, KeyError, ValueError) as error:
+        raise UserError(f"cannot read the --config flags: {str(error).partition('\n')[0]}") from None
+    return holder.value.to_dict()
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    return {**base, **{key: _merged(base.get(key), value) for key, value in changes.items()}}

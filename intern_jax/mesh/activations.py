@@ -1,0 +1,64 @@
+"""Which tokens a device holds, and how activations move between devices. For use inside `Mesh.per_device`.
+
+A device receives its rows' token ids, positions and mask whole, since they are small, and picks its part here.
+"""
+
+import numpy as np
+from jax import lax
+from jax import numpy as jnp
+from jaxtyping import Array, Float, Int, Shaped
+
+from intern_jax.mesh.mesh import HEADS, PIPELINE, RING, TENSOR, in_use
+
+
+def ring_order(length: int, ring: int) -> Int[np.ndarray, " length"]:
+    """A row's indices as the ring holds them. Device i takes chunks i and 2n-1-i, which evens out causal work."""
+    if ring == 1:
+        return np.arange(length)
+    chunks = np.arange(length).reshape(2 * ring, -1)
+    return np.stack([chunks[:ring], chunks[::-1][:ring]], axis=1).ravel()
+
+
+def sequence_part(rows: Shaped[Array, "rows length"]) -> Shaped[Array, "rows part"]:
+    """The tokens that this device's matrix products see."""
+    if in_use(RING):
+        chunks, index = 2 * lax.axis_size(RING), lax.axis_index(RING)
+        rows = jnp.concatenate([_piece(rows, i, chunks, axis=1) for i in (index, chunks - 1 - index)], axis=1)
+    return _own_piece(rows, HEADS, axis=1)
+
+
+def own_tokens(rows: Shaped[Array, "rows length"]) -> Shaped[Array, "own_rows own_length"]:
+    """The tokens whose final hidden states this device holds. Each token has exactly one such device."""
+    return _own_piece(own_tensor_part(sequence_part(rows)), PIPELINE, axis=0)
+
+
+def own_tensor_part(rows: Shaped[Array, "rows part"]) -> Shaped[Array, "rows own"]:
+    return _own_piece(rows, TENSOR, axis=1)
+
+
+def gather_tokens(x: Shaped[Array, "rows own *rest"]) -> Shaped[Array, "rows part *rest"]:
+    """Before a tensor-parallel product. Between products, activations are split along the sequence."""
+    return lax.all_gather(x, in_use(TENSOR), axis=1, tiled=True)
+
+
+def scatter_tokens(partial_sums: Float[Array, "rows part width"]) -> Float[Array, "rows own width"]:
+    """After a tensor-parallel product."""
+    return lax.psum_scatter(partial_sums, in_use(TENSOR), scatter_dimension=1, tiled=True)
+
+
+def split_heads(x: Float[Array, "rows part groups *rest"]) -> Float[Array, "rows ring_part own_groups *rest"]:
+    """Trades KV groups for tokens, since attention needs all tokens and only some heads."""
+    return lax.all_to_all(x, HEADS, split_axis=2, concat_axis=1, tiled=True) if in_use(HEADS) else x
+
+
+def join_heads(x: Float[Array, "rows ring_part own_heads size"]) -> Float[Array, "rows part heads size"]:
+    return lax.all_to_all(x, HEADS, split_axis=1, concat_axis=2, tiled=True) if in_use(HEADS) else x
+
+
+def _own_piece(x: Array, mesh_axis: str, axis: int) -> Array:
+    return _piece(x, lax.axis_index(mesh_axis), lax.axis_size(mesh_axis), axis) if in_use(mesh_axis) else x
+
+
+def _piece(x: Array, index: Array, pieces: int, axis: int) -> Array:
+    size = x.shape[axis] // pieces
+    return lax.dynamic_slice_in_dim(x, index * size, size, axis)

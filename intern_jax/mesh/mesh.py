@@ -1,0 +1,79 @@
+"""The one mesh, and the table that maps logical axes onto it.
+
+A whole step runs inside one `shard_map`, so every collective is written out (in `activations`, `weights` and
+`pipeline`) and the compiler adds none. A gradient taken inside it is that of the sum of all devices' losses.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from intern_jax.mesh.layout import MeshConfig, Workload, resolve_layout
+
+# The user's `data` axis is REPLICA x SHARD, and `sequence` is RING x HEADS. Later axes carry more traffic, and
+# neighbours along them are neighbours in the cluster, so they stay within a node.
+AXES = REPLICA, PIPELINE, SHARD, RING, HEADS, TENSOR = "replica", "pipeline", "shard", "ring", "heads", "tensor"
+DATA = (REPLICA, SHARD)
+SEQUENCE = (RING, HEADS)
+# Devices along the sequence axis need the same weights too, so they join in sharding them.
+ZERO = (SHARD, *SEQUENCE)
+
+type LogicalAxes = tuple[str | None, ...]
+
+RULES: dict[str | None, tuple[str, ...]] = {
+    "layers": (PIPELINE,),
+    "width": ZERO,
+    "kv_groups": (TENSOR,),
+    "mlp": (TENSOR,),
+    "vocabulary": (TENSOR,),
+    "rows": DATA,
+    # Where `activations.own_tokens` leaves a batch's tokens.
+    "own_rows": (*DATA, PIPELINE),
+    "own_length": SEQUENCE,
+    None: (),
+}
+
+
+@dataclass(frozen=True)
+class Mesh:
+    layout: MeshConfig
+    devices: jax.sharding.Mesh
+
+    @classmethod
+    def build(cls, config: MeshConfig, work: Workload, devices: Sequence[jax.Device] | None = None) -> "Mesh":
+        ordered = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+        layout = resolve_layout(config, len(ordered), work)
+        replicas, heads = layout.data // layout.zero_group, layout.sequence // layout.ring
+        shape = (replicas, layout.pipeline, layout.zero_group, layout.ring, heads, layout.tensor)
+        kinds = (jax.sharding.AxisType.Auto,) * len(AXES)
+        return cls(layout, jax.sharding.Mesh(np.reshape(ordered, shape), AXES, axis_types=kinds))
+
+    @property
+    def device(self) -> jax.Device:
+        """Any one of the devices, to ask what they can do."""
+        return self.devices.devices.flat[0]
+
+    def splits(self, axis: str | None) -> tuple[str, ...]:
+        """The mesh axes that split a logical axis."""
+        if axis == "width" and not self.layout.zero:
+            return ()
+        return tuple(name for name in RULES[axis] if self.devices.shape[name] > 1)
+
+    def spec(self, axes: LogicalAxes = ()) -> PartitionSpec:
+        return PartitionSpec(*(self.splits(axis) or None for axis in axes))
+
+    def sharding(self, axes: LogicalAxes = ()) -> NamedSharding:
+        return NamedSharding(self.devices, self.spec(axes))
+
+    def per_device[F: Callable](self, function: F, in_specs: Any, out_specs: Any) -> F:
+        # Pallas kernels do not declare how their outputs vary, so that check has to be off.
+        return jax.shard_map(function, mesh=self.devices, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def in_use(*axes: str) -> tuple[str, ...]:
+    """Inside `per_device`: those of `axes` that have several devices. A collective over none is free."""
+    return tuple(axis for axis in axes if jax.lax.axis_size(axis) > 1)

@@ -1,0 +1,104 @@
+"""ZeRO: from stored weights to what a layer computes with, and from its gradients back. Inside `Mesh.per_device`.
+
+Stored weights have the optimizer's precision and sharding. A step makes one working copy in the compute type:
+
+| `zero` | The working copy is gathered | Float32 gradients are scattered |
+|---|---|---|
+| 0 | never split | never: summed after the last micro-batch |
+| 1 | once a step | after the last micro-batch |
+| 2 | once a step | as each layer yields them |
+| 3 | as each layer needs it | as each layer yields them |
+"""
+
+import dataclasses
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax import lax
+from jax import numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from intern_jax.mesh import pipeline
+from intern_jax.mesh.mesh import AXES, LogicalAxes, Mesh, in_use
+
+
+@dataclass(frozen=True)
+class Transfers:
+    """The mesh axes that a weight is gathered over, and that its gradient is scattered and then summed over."""
+
+    dimension: int  # counted from the end, so it holds for one layer and for the stack
+    gather: tuple[str, ...] = ()
+    scatter: tuple[str, ...] = ()
+    total: tuple[str, ...] = ()
+
+    def of_weight(self, weight: Array) -> Array:
+        return lax.all_gather(weight, self.gather, axis=weight.ndim + self.dimension, tiled=True)
+
+    def of_gradient(self, gradient: Array) -> Array:
+        dimension = gradient.ndim + self.dimension
+        return lax.psum(lax.psum_scatter(gradient, self.scatter, scatter_dimension=dimension, tiled=True), self.total)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class WorkingWeight:
+    value: Array
+    # Never read. Gradients flow to it in place of `value`, so they can have another type and another sharding.
+    sink: Array
+    stacked: bool = field(metadata={"static": True})
+    each_use: Transfers = field(metadata={"static": True})
+    each_step: Transfers = field(metadata={"static": True})
+
+    def with_sink(self, sink: Array) -> "WorkingWeight":
+        return dataclasses.replace(self, sink=sink)
+
+    def stored_gradient(self, accumulated: Array, mesh: Mesh) -> Array:
+        gradient = self.each_step.of_gradient(accumulated)
+        return pipeline.collect_layers(gradient, mesh.layout.pipeline_repeats) if self.stacked else gradient
+
+
+def working_weight(stored: Array, axes: LogicalAxes, mesh: Mesh, dtype: DTypeLike, *, one_pass: bool) -> WorkingWeight:
+    """With `one_pass`, nothing accumulates, so all sums start in the backward pass, which hides them."""
+    dimension, shards = (axes.index("width") - len(axes), mesh.splits("width")) if "width" in axes else (-1, ())
+    copies = tuple(axis for axis in in_use(*AXES) if not any(axis in mesh.splits(name) for name in axes))
+    gather_late, scatter_early = mesh.layout.zero == 3, mesh.layout.zero >= 2 or one_pass
+    each_use = Transfers(dimension, shards * gather_late, shards * scatter_early, copies * one_pass)
+    each_step = Transfers(dimension, shards * (not gather_late), shards * (not scatter_early), copies * (not one_pass))
+
+    stacked = axes[0] == "layers"
+    shard = stored.astype(dtype)
+    if stacked:
+        shard = pipeline.deal_layers(shard, mesh.layout.pipeline_repeats)
+    value = each_step.of_weight(shard)
+    sink = jnp.zeros((shard if scatter_early else value).shape, jnp.float32)
+    return WorkingWeight(value, sink, stacked, each_use, each_step)
+
+
+def fetch(weights: Any, layer: int | Array | None = None, dtype: DTypeLike | None = None) -> Any:
+    """Replaces each `WorkingWeight` in a pytree with the array to compute with: of a stack, one layer's."""
+
+    def array(weight: WorkingWeight) -> Array:
+        value, sink = weight.value, weight.sink
+        if layer is not None:
+            value, sink = (_layer(x, layer) for x in (value, sink))
+        return _use(weight.each_use, dtype or value.dtype, value, sink)
+
+    return jax.tree.map(array, weights, is_leaf=lambda node: isinstance(node, WorkingWeight))
+
+
+def _layer(stack: Array, index: int | Array) -> Array:
+    return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _use(transfers: Transfers, dtype: DTypeLike, value: Array, sink: Array) -> Array:
+    return transfers.of_weight(value).astype(dtype)
+
+
+_use.defvjp(
+    lambda transfers, dtype, value, sink: (_use(transfers, dtype, value, sink), None),
+    lambda transfers, dtype, _, gradient: (None, transfers.of_gradient(gradient.astype(jnp.float32))),
+)

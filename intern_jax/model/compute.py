@@ -1,0 +1,22 @@
+"""Settles the choices that depend on the device."""
+
+import jax
+
+from intern_jax.errors import UserError
+from intern_jax.kernels.selection import choose_backend, verified_backend
+from intern_jax.mesh.mesh import Mesh
+from intern_jax.model.config import Compute, ModelConfig
+
+
+def compute_for(config: ModelConfig, mesh: Mesh, dtype: str = "auto", attention: str = "auto") -> Compute:
+    """On devices that exist, the attention back end is also checked against the reference."""
+    device = mesh.device
+    if dtype == "auto":
+        has_bfloat16 = device.platform == "gpu" and int(device.compute_capability.partition(".")[0]) >= 8
+        dtype = "bfloat16" if has_bfloat16 else "float32"
+    if dtype not in ("bfloat16", "float32"):
+        raise UserError(f"dtype is {dtype!r}: use 'auto', 'bfloat16' or 'float32'")
+    if device not in jax.devices():
+        return Compute(dtype, choose_backend(attention, device, dtype, config.head_width))
+    local = jax.local_devices()[0]
+    return Compute(dtype, verified_backend(attention, local, dtype, config.heads, config.kv_heads, config.head_width))

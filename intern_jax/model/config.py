@@ -1,0 +1,75 @@
+"""What the model is, and how it is computed."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from intern_jax.errors import UserError
+from intern_jax.mesh.layout import Workload
+from intern_jax.settings import require_at_least
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    base: float = 1_000_000.0
+    scaling: Literal["none", "linear", "dynamic"] = "none"
+    factor: float = 1.0
+    max_positions: int = 32_768  # dynamic scaling starts beyond this length
+
+    def __post_init__(self) -> None:
+        if self.base <= 1 or self.factor < 1 or self.max_positions < 1:
+            raise UserError(f"RoPE needs a base above 1, and a factor and max_positions of at least 1: got {self}")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The defaults are the demo's."""
+
+    layers: int = 4
+    width: int = 128
+    heads: int = 4
+    kv_heads: int = 2
+    mlp_width: int = 384
+    vocab_size: int = 0  # 0: the tokenizer's
+    head_size: int = 0  # 0: width / heads
+    norm_epsilon: float = 1e-5
+    tie_embeddings: bool = False
+    normalize_head: bool = False  # each row of the output matrix has length 1
+    rope: RopeConfig = RopeConfig()
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "model.", self, "layers", "width", "heads", "kv_heads", "mlp_width")
+        require_at_least(0, "model.", self, "vocab_size", "norm_epsilon")
+        if self.heads % self.kv_heads:
+            raise UserError(f"model.heads ({self.heads}) is not a multiple of model.kv_heads ({self.kv_heads})")
+        if not self.head_size and self.width % self.heads:
+            raise UserError(f"model.width ({self.width}) is not a multiple of model.heads ({self.heads})")
+        if self.head_width % 2 or self.head_width < 4:
+            raise UserError(f"the heads have size {self.head_width}: RoPE needs an even size of at least 4")
+        if self.tie_embeddings and self.normalize_head:
+            raise UserError("model.tie_embeddings and model.normalize_head exclude each other: turn one off")
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.width // self.heads
+
+    @property
+    def queries_per_group(self) -> int:
+        return self.heads // self.kv_heads
+
+    def workload(self, seq_len: int = 0, batch_size: int = 0, micro_batches: int = 0) -> Workload:
+        sizes = self.layers, self.kv_heads, self.width, self.mlp_width, self.vocab_size
+        return Workload(*sizes, seq_len, batch_size, micro_batches)
+
+
+Dtype = Literal["auto", "bfloat16", "float32"]
+Remat = Literal["none", "elementwise", "mlp", "projections", "full"]
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Choices that change speed, memory and rounding, but neither the mathematics nor a checkpoint's layout."""
+
+    dtype: str
+    attention: str
+    remat: Remat = "elementwise"
+    scan_layers: bool = True

@@ -1,0 +1,70 @@
+"""Each weight's shape, logical axes and initial values. Names and [out, in] layouts are upstream's."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+from jax import numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from intern_jax.mesh.mesh import LogicalAxes, Mesh
+from intern_jax.model.config import ModelConfig
+
+# Nested as `weight_specs` nests them.
+type Weights = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    shape: tuple[int, ...]
+    axes: LogicalAxes
+    kind: Literal["norm", "matrix", "residual_matrix"] = "matrix"
+
+    def initial(self, key: Array) -> Array:
+        if self.kind == "norm":
+            return jnp.ones(self.shape)
+        values = 0.02 * jax.random.normal(key, self.shape)
+        if self.kind == "residual_matrix":
+            # InternEvo scales by the layer's own depth, not by the model's.
+            values /= jnp.sqrt(2.0 * jnp.arange(1, self.shape[0] + 1))[:, None, None]
+        return values
+
+
+def weight_specs(config: ModelConfig) -> Weights:
+    layers, width, mlp = config.layers, config.width, config.mlp_width
+    queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width
+    table = WeightSpec((config.vocab_size, width), ("vocabulary", "width"))
+    specs = {
+        "tok_embeddings": table,
+        "layers": {
+            "attention_norm": WeightSpec((layers, width), ("layers", None), "norm"),
+            # Rows run through the KV groups: a group's query heads, then its key, then its value.
+            "wqkv": WeightSpec((layers, queries + 2 * keys, width), ("layers", "kv_groups", "width")),
+            "wo": WeightSpec((layers, width, queries), ("layers", "width", "kv_groups"), "residual_matrix"),
+            "ffn_norm": WeightSpec((layers, width), ("layers", None), "norm"),
+            "w1": WeightSpec((layers, mlp, width), ("layers", "mlp", "width")),
+            "w3": WeightSpec((layers, mlp, width), ("layers", "mlp", "width")),
+            "w2": WeightSpec((layers, width, mlp), ("layers", "width", "mlp"), "residual_matrix"),
+        },
+        "norm": WeightSpec((width,), (None,), "norm"),
+    }
+    return specs if config.tie_embeddings else specs | {"output": table}
+
+
+def abstract_weights(config: ModelConfig, mesh: Mesh, dtype: DTypeLike = "float32") -> Weights:
+    def abstract(spec: WeightSpec) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(spec.shape, dtype, sharding=mesh.sharding(spec.axes))
+
+    return jax.tree.map(abstract, weight_specs(config))
+
+
+def initial_weights(config: ModelConfig, mesh: Mesh, seed: int) -> Weights:
+    """The same values on any mesh; each device makes only its own shard."""
+    specs, tree = jax.tree.flatten(weight_specs(config))
+
+    def initial(seed: Array) -> list[Array]:
+        keys = jax.random.split(jax.random.key(seed), len(specs))
+        return [spec.initial(key) for spec, key in zip(specs, keys, strict=True)]
+
+    return tree.unflatten(jax.jit(initial, out_shardings=[mesh.sharding(spec.axes) for spec in specs])(seed))

@@ -1,0 +1,87 @@
+"""Applies plain dictionaries of settings to typed, frozen configs."""
+
+import dataclasses
+import difflib
+import math
+import os
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from intern_jax.errors import UserError
+
+
+def updated[Config](config: Config, changes: Any, prefix: str = "") -> Config:
+    """Nested configs are updated key by key. Any other value, a mapping too, is replaced whole."""
+    if not isinstance(changes, Mapping):
+        raise UserError(f"{prefix.rstrip('.')} is a group of settings, and cannot be {changes!r}")
+    hints = typing.get_type_hints(type(config))
+    values = {}
+    for key, value in changes.items():
+        if key not in hints:
+            similar = difflib.get_close_matches(key, hints, n=1)
+            advice = f"did you mean {prefix}{similar[0]}?" if similar else f"there are {', '.join(hints)}"
+            raise UserError(f"there is no setting {prefix}{key}: {advice}")
+        if dataclasses.is_dataclass(hints[key]):
+            values[key] = updated(getattr(config, key), value, f"{prefix}{key}.")
+            continue
+        try:
+            values[key] = _converted(value, hints[key])
+        except TypeError:
+            raise UserError(f"{prefix}{key} is {value!r}: it must be {_described(hints[key])}") from None
+    return dataclasses.replace(config, **values)  # type: ignore[type-var]
+
+
+def differences(before: Any, after: Any, prefix: str = "") -> list[str]:
+    """Where two nests of dictionaries differ, in words."""
+    if not (isinstance(before, Mapping) and isinstance(after, Mapping)):
+        return [] if before == after else [f"{prefix.rstrip('.')} was {before!r} and is now {after!r}"]
+    return [
+        line for key in {**before, **after} for line in differences(before.get(key), after.get(key), f"{prefix}{key}.")
+    ]
+
+
+def require_at_least(least: float, prefix: str, config: Any, *names: str) -> None:
+    for name in names:
+        if (value := getattr(config, name)) is not None and value < least:
+            raise UserError(f"{prefix}{name} is {value}: it must be at least {least}")
+
+
+def _converted(value: Any, hint: Any) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        for option in arguments:
+            try:
+                return _converted(value, option)
+            except TypeError:
+                continue
+    elif origin is Literal:
+        if value in arguments:
+            return value
+    elif origin is Mapping:
+        if isinstance(value, Mapping):
+            return {str(key): _converted(item, arguments[1]) for key, item in value.items()}
+    elif origin is Sequence:
+        if isinstance(value, list | tuple):
+            return [_converted(item, arguments[0]) for item in value]
+    elif hint in (int, float):
+        if type(value) in (int, float) and math.isfinite(value) and hint(value) == value:
+            return hint(value)
+    elif hint is str and (isinstance(value, os.PathLike) or type(value) is int):
+        return str(value)
+    elif hint is Any or isinstance(value, hint):
+        return value
+    raise TypeError
+
+
+def _described(hint: Any) -> str:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return " or ".join(map(_described, arguments))
+    if origin is Literal:
+        return f"one of {', '.join(arguments)}"
+    if origin is Mapping:
+        return f"a mapping from each name to {_described(arguments[1])}"
+    names = {int: "a whole number", float: "a number", str: "text", bool: "True or False", Sequence: "a list"}
+    return names.get(origin or hint, "None" if hint is type(None) else "a value")

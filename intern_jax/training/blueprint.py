@@ -1,0 +1,77 @@
+"""From a phase's settings to its mesh, model and step, without any array. Training and planning both start here."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import jax
+from jax import numpy as jnp
+
+from intern_jax.data.batch import Batch
+from intern_jax.errors import UserError
+from intern_jax.mesh.layout import fewest_micro_batches
+from intern_jax.mesh.mesh import Mesh
+from intern_jax.model.compute import compute_for
+from intern_jax.model.config import ModelConfig
+from intern_jax.model.internlm2 import InternLM2
+from intern_jax.model.weights import abstract_weights
+from intern_jax.settings import differences, updated
+from intern_jax.training.config import PhaseSettings, TrainConfig, phase_settings
+from intern_jax.training.next_token import NextToken
+from intern_jax.training.step import BATCH_AXES, Trainer
+
+NEW_VOCABULARY = 2048  # of a tokenizer that a run trains for itself, unless model.vocab_size is set
+
+
+def model_config(config: TrainConfig, pretrained: ModelConfig | None) -> ModelConfig:
+    """Of a trained model only RoPE can change. Otherwise the vocabulary's size may still be 0, for the tokenizer's."""
+    model = updated(pretrained or ModelConfig(), config.model, "model.")
+    if pretrained:
+        asked = dataclasses.replace(model, rope=pretrained.rope, vocab_size=model.vocab_size or pretrained.vocab_size)
+        if changes := differences(dataclasses.asdict(pretrained), dataclasses.asdict(asked), "model."):
+            raise UserError(f"the config does not fit {config.init_from}, in which {changes[0]}: drop that setting")
+        return dataclasses.replace(pretrained, rope=model.rope)
+    return model
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    config: TrainConfig
+    model: InternLM2  # its weights are abstract
+    micro_batches: int
+
+    @classmethod
+    def draw(cls, config: TrainConfig, model: ModelConfig, devices: Sequence[jax.Device] | None = None) -> "Blueprint":
+        mesh = Mesh.build(config.mesh, model.workload(config.seq_len, config.batch_size, config.micro_batches), devices)
+        compute = compute_for(model, mesh, config.dtype, config.attention)
+        compute = dataclasses.replace(compute, remat=config.remat, scan_layers=config.scan_layers)
+        micro_batches = config.micro_batches or fewest_micro_batches(
+            mesh.layout, config.seq_len, config.batch_size, config.micro_batch_tokens
+        )
+        return cls(config, InternLM2(model, compute, mesh, abstract_weights(model, mesh)), micro_batches)
+
+    def trainer(self, sources: int = 1) -> Trainer:
+        return Trainer(self.model, NextToken(sources), self.config.optimizer, skips_empty=self.config.ramp.steps > 0)
+
+    def abstract_batch(self) -> Batch:
+        shape = (self.micro_batches, self.config.batch_size // self.micro_batches, self.config.seq_len)
+        integers = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.model.mesh.sharding(BATCH_AXES))
+        return Batch(*[integers] * len(Batch._fields))._replace(loss_weights=integers.update(dtype=jnp.float32))
+
+
+def draw_phases(
+    config: TrainConfig, model: ModelConfig, devices: Sequence[jax.Device] | None = None
+) -> list[tuple[PhaseSettings, Blueprint]]:
+    drawn = []
+    for settings, phase_model in phase_models(config, model):
+        try:
+            drawn.append((settings, Blueprint.draw(settings.config, phase_model, devices)))
+        except UserError as error:
+            raise UserError(f"in phases.{settings.name}, {error}" if drawn else str(error)) from None
+    return drawn
+
+
+def phase_models(config: TrainConfig, model: ModelConfig) -> Iterator[tuple[PhaseSettings, ModelConfig]]:
+    for settings in phase_settings(config):
+        model = updated(model, {"rope": settings.config.model.get("rope", {})}, f"phases.{settings.name}.model.")
+        yield settings, model

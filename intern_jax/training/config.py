@@ -1,0 +1,170 @@
+"""The settings of a training run. With none changed, it is the demo."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from intern_jax.data.config import DataConfig
+from intern_jax.errors import UserError
+from intern_jax.mesh.layout import MeshConfig
+from intern_jax.model.config import Dtype, Remat
+from intern_jax.settings import require_at_least, updated
+
+DEMO_TEXT = "@demo"
+FIRST_PHASE = "main"
+_PHASE_SETTINGS = (
+    *("start", "seq_len", "batch_size", "micro_batches", "micro_batch_tokens", "ramp"),
+    *("data", "optimizer", "mesh", "remat", "scan_layers", "model"),
+)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """AdamW, with a linear warm-up and then a cosine."""
+
+    learning_rate: float | None = None  # None: by the model's width, or 3e-5 with `init_from`
+    warmup_fraction: float = 0.01
+    warmup_steps: int | None = None  # takes the place of the fraction
+    final_fraction: float = 0.1  # of the peak; 1 keeps the rate constant
+    beta1: float = 0.9
+    beta2: float = 0.95
+    epsilon: float = 1e-8
+    weight_decay: float = 0.1
+    clip_norm: float = 1.0  # 0: no clipping
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "optimizer.", self, *vars(self))
+        if max(self.beta1, self.beta2, self.warmup_fraction) >= 1 or self.final_fraction > 1 or not self.epsilon:
+            raise UserError(
+                "optimizer.beta1, beta2 and warmup_fraction must be below 1, final_fraction at most 1, epsilon above 0"
+            )
+
+
+@dataclass(frozen=True)
+class RampConfig:
+    """The batch grows linearly from `batch_size` rows to the full batch over `steps` steps."""
+
+    batch_size: int = 1
+    steps: int = 0
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "ramp.", self, "batch_size")
+        require_at_least(0, "ramp.", self, "steps")
+
+
+@dataclass(frozen=True)
+class ValidationConfig:
+    every: int = 100  # and at the end of each phase; 0: only there
+    rows: int = 256  # at most; 0 turns validation off
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "validation.", self, "every", "rows")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int = 100  # and at the end of each phase, and on stopping; 0: only then
+    keep: int = 3  # the newest; each phase's last is kept too
+    keep_every: int = 0  # also keeps the steps that are multiples of this
+    directory: str = ""  # a folder or a gs:// URL; empty: `checkpoints` in the work directory
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "checkpoint.", self, "every", "keep_every")
+        require_at_least(1, "checkpoint.", self, "keep")
+
+
+@dataclass(frozen=True)
+class RecoveryConfig:
+    spike_threshold: float = 0.25  # a loss this far above the recent median, as a share of it, is a spike
+    spike_steps: int = 20  # a spike that lasts this long is rolled back; 0: never
+    max_rollbacks: int = 5
+    hang_seconds: float = 600  # 0: no watchdog
+    webhook: str = ""  # a URL that alerts are posted to
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "recovery.", self, "spike_threshold", "spike_steps", "max_rollbacks", "hang_seconds")
+        if self.webhook and not self.webhook.startswith(("http://", "https://")):
+            raise UserError("recovery.webhook must start with http:// or https://")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    init_from: str = ""
+    tokenizer: str = ""  # empty: that of `init_from`, or of the token store, or a new one trained on the data
+    model: Mapping[str, Any] = field(default_factory=dict)  # changes to `ModelConfig`, or to that of `init_from`
+    data: DataConfig = field(default_factory=lambda: DataConfig(train=DEMO_TEXT))
+    seq_len: int = 128
+    batch_size: int = 16
+    micro_batches: int = 0  # 0: the fewest that `micro_batch_tokens` allows
+    micro_batch_tokens: int = 8192  # on one device
+    ramp: RampConfig = RampConfig()
+    steps: int = 400
+    seed: int = 0
+    optimizer: OptimizerConfig = OptimizerConfig()
+    phases: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # from `start` on, changes to the above
+
+    mesh: MeshConfig = MeshConfig()
+    dtype: Dtype = "auto"
+    attention: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
+    remat: Remat = "elementwise"
+    scan_layers: bool = True
+
+    log_every: int = 20
+    validation: ValidationConfig = ValidationConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    recovery: RecoveryConfig = RecoveryConfig()
+    profile_steps: int = 0  # steps to trace, once the first few have run
+    wandb_project: str = ""
+    sample_prompt: str | None = None  # continued at the end; None: only the demo shows a sample
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "", self, "seq_len", "batch_size", "micro_batch_tokens", "steps", "log_every")
+        require_at_least(0, "", self, "micro_batches", "seed", "profile_steps")
+        if self.seed >= 2**31:
+            raise UserError(f"seed is {self.seed}: it must be below 2**31")
+        if self.ramp.steps and self.ramp.batch_size > self.batch_size:
+            raise UserError(f"ramp.batch_size ({self.ramp.batch_size}) is above batch_size ({self.batch_size})")
+
+
+@dataclass(frozen=True)
+class PhaseSettings:
+    name: str
+    steps: range  # each counted by the steps done before it
+    curve: range  # the steps that its learning-rate curve spans
+    config: TrainConfig
+
+
+def phase_settings(config: TrainConfig) -> list[PhaseSettings]:
+    """The phases that start before `steps`. Each changes the one before; one that sets `optimizer` starts a curve."""
+    starts = {name: _start(name, changes) for name, changes in config.phases.items()}
+    if len(set(starts.values())) < len(starts) or FIRST_PHASE in starts:
+        raise UserError(f"phases need different starts, and names other than {FIRST_PHASE!r}: got {starts}")
+    phases, curve_starts = [(FIRST_PHASE, 0, config)], [0]
+    for name in sorted(starts, key=starts.__getitem__):
+        changes = {key: value for key, value in config.phases[name].items() if key != "start"}
+        # A ramp belongs to the phase that asks for it.
+        before = dataclasses.replace(phases[-1][2], ramp=RampConfig())
+        changed = updated(before, changes, f"phases.{name}.")
+        if starts[name] < config.steps:
+            phases.append((name, starts[name], changed))
+            curve_starts += [starts[name]] * ("optimizer" in changes)
+    stops = [start for _, start, _ in phases[1:]] + [config.steps]
+    curves = list(map(range, curve_starts, [*curve_starts[1:], config.steps]))
+    return [
+        PhaseSettings(name, range(start, stop), next(curve for curve in curves if start in curve), settings)
+        for (name, start, settings), stop in zip(phases, stops, strict=True)
+    ]
+
+
+def _start(name: str, changes: Mapping[str, Any]) -> int:
+    for key in changes:
+        if key not in _PHASE_SETTINGS:
+            raise UserError(f"phases.{name}.{key} is not a setting of a phase: there are {', '.join(_PHASE_SETTINGS)}")
+    model = changes.get("model", {})
+    if not isinstance(model, Mapping) or set(model) - {"rope"}:
+        raise UserError(f"phases.{name}.model can only change `rope`")
+    start = changes.get("start")
+    if type(start) is not int or start < 1:
+        raise UserError(f"phases.{name}.start is {start!r}: give the number of steps before the phase, 1 or more")
+    return start

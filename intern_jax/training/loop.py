@@ -1,0 +1,229 @@
+"""The one training loop. It knows nothing of models: it drives the phases' steps over any state.
+
+Starting, resuming, entering a phase and rolling back are all the same thing: restore the newest checkpoint, and go on.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import json
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from intern_jax.checkpoints.manager import CheckpointManager
+from intern_jax.checkpoints.workdir import Workdir
+from intern_jax.data.prefetch import prefetched
+from intern_jax.errors import UserError
+from intern_jax.mesh.hosts import is_first_host
+from intern_jax.settings import differences
+from intern_jax.training.alerts import Alerts
+from intern_jax.training.config import TrainConfig
+from intern_jax.training.metrics import Line, MetricsLog
+from intern_jax.training.progress import Progress
+from intern_jax.training.reporting import Speedometer, show
+from intern_jax.training.row_plan import RowPlan
+from intern_jax.training.stopping import stop_requests
+from intern_jax.training.watchdog import Watchdog
+
+logger = logging.getLogger(__name__)
+
+type State = Any
+type Metrics = dict[str, Any]  # has `loss` and `gradient_norm`
+
+_STEPS_BEFORE_PROFILE = 3
+
+
+class Phase(Protocol):
+    name: str
+    steps: range
+    plan: RowPlan
+    identity: dict[str, Any]  # what must not change once the phase has begun
+    description: dict[str, Any]  # what a reader of its checkpoints needs
+    peak_flops: float | None
+
+    def abstract_state(self) -> State: ...
+    def initial_state(self) -> State: ...
+    def compile(self) -> None: ...
+    def batch(self, indices: np.ndarray) -> Any: ...
+    def step(self, state: State, batch: Any, step: int) -> tuple[State, Metrics]: ...
+    def work(self, metrics: Metrics) -> tuple[float, float]:
+        """A step's tokens and FLOPs."""
+
+    def summary(self, metrics: Metrics, step: int, cursor: int) -> Line: ...
+    def validate(self, state: State, on_batch: Callable[[], None]) -> Line: ...
+
+
+class Loop:
+    def __init__(
+        self, phases: Sequence[Phase], config: TrainConfig, resolved: dict[str, Any], workdir: Workdir
+    ) -> None:
+        self.phases, self.config, self.resolved, self.workdir = phases, config, resolved, workdir
+        self.alerts = Alerts(workdir, config.recovery.webhook)
+        self.watchdog = Watchdog(config.recovery.hang_seconds, lambda text: self.alerts.send("hang", text))
+        self.checkpoints = CheckpointManager(workdir.checkpoints(config.checkpoint.directory), self._retained)
+        self.progress, self.state = Progress(), None
+        self._log: MetricsLog | None = None
+
+    def run(self, on_start: Callable[[], None]) -> bool:
+        """Returns whether the run is complete. `on_start` is called once the config is known to fit the run."""
+        self._restore()
+        if self.progress.step >= self.config.steps:
+            logger.info("%s has already reached step %d: raise `steps` to go on", self.workdir.path, self.progress.step)
+            return True
+        on_start()
+        with stop_requests(self.workdir.stop_file) as poll:
+            try:
+                while not self._run_phase(poll) and self.progress.step < self.config.steps:
+                    self._restore()
+                self.checkpoints.wait()
+            except Exception as error:
+                self.alerts.send("crash", f"failed after step {self.progress.step}: {error}"[:500])
+                with contextlib.suppress(UserError):
+                    self.checkpoints.wait()
+                raise
+        if is_first_host():
+            self.workdir.stop_file.unlink(missing_ok=True)
+        if self.progress.step < self.config.steps:
+            self.alerts.send("stop", f"stopped on request at step {self.progress.step}; the same command resumes")
+        return self.progress.step == self.config.steps
+
+    def _run_phase(self, poll: Callable[[], Any]) -> bool:
+        """Runs to the end of the current phase, or to a rollback. Returns whether a stop was requested."""
+        phase, config, first = self._phase_at(self.progress.step), self.config, self.progress.step
+        if first == phase.steps.start:
+            self.progress.recent_losses, self.progress.bad_steps = [], 0
+        skipped, steps = self.progress.skipped.get(phase.name, ()), range(first, phase.steps.stop)
+        self.checkpoints.discard_after(first)
+        phase.compile()
+        # The host reads a step's results only after it has queued the next, so the devices never wait for it.
+        unread: collections.deque[tuple[Metrics, Any]] = collections.deque()
+        stopping, speedometer = False, Speedometer(phase.peak_flops)
+
+        with contextlib.ExitStack() as stack:
+            if is_first_host():
+                self._log = MetricsLog(self.workdir, first, config.wandb_project, self.resolved)
+                stack.callback(self._log.close)
+            batches = stack.enter_context(prefetched(lambda s: phase.batch(phase.plan.indices(s, skipped)), steps))
+            trace = stack.enter_context(contextlib.ExitStack())
+            stack.enter_context(self.watchdog.watching())
+            for step, batch in zip(steps, batches, strict=True):
+                self._profile(trace, step - first)
+                self.state, metrics = phase.step(self.state, batch, step)
+                unread.append((metrics, poll()))
+                is_last = step + 1 == steps.stop
+                validating = is_last or _is_due(step + 1, config.validation.every)
+                saving = is_last or _is_due(step + 1, config.checkpoint.every)
+                while len(unread) > (0 if validating or saving or stopping else 1):
+                    metrics, requested = jax.device_get(unread.popleft())
+                    stopping |= bool(requested)
+                    self._record(phase, metrics, speedometer, validating=validating and not unread)
+                    if 0 < config.recovery.spike_steps <= self.progress.bad_steps:
+                        stack.close()
+                        self._roll_back(phase)
+                        return False
+                # Weights from the middle of a spike would only push out the checkpoints that can undo it.
+                suspect = config.recovery.spike_steps and self.progress.bad_steps
+                if is_last or stopping or (saving and not suspect):
+                    self._save(phase)
+                    speedometer.start()
+                if stopping:
+                    return True
+        return False
+
+    def _record(self, phase: Phase, metrics: Metrics, speedometer: Speedometer, validating: bool) -> None:
+        self.watchdog.beat()
+        self.checkpoints.check()
+        progress, loss, norm = self.progress, float(metrics["loss"]), float(metrics["gradient_norm"])
+        progress.observe(loss, math.isfinite(loss + norm), self.config.recovery.spike_threshold)
+        tokens, flops = phase.work(metrics)
+        progress.tokens += round(tokens)
+        speedometer.count_step(tokens, flops)
+        if not math.isfinite(norm) and progress.bad_steps == 1:
+            self.alerts.send("non_finite", f"step {progress.step}: the gradient is not finite, so it was not applied")
+        if not validating and not _is_due(progress.step, self.config.log_every):
+            return
+        cursor = phase.plan.cursor(progress.step, progress.skipped.get(phase.name, ()))
+        line = {"step": progress.step, "loss": loss, "gradient_norm": norm, "phase": phase.name}
+        line |= {"tokens": progress.tokens} | phase.summary(metrics, progress.step - 1, cursor) | speedometer.read()
+        if validating:
+            line |= phase.validate(self.state, self.watchdog.beat)
+            speedometer.start()
+        if self._log:
+            self._log.write(line)
+        show(line, self.config.steps)
+
+    def _save(self, phase: Phase) -> None:
+        with self.watchdog.paused():
+            if self._log:
+                self._log.sync()
+            record = {"progress": dataclasses.asdict(self.progress), "identity": self._identity(self.progress.step)}
+            self.checkpoints.save(self.progress.step, self.state, phase.description | record)
+
+    def _restore(self) -> None:
+        """A rollback's decisions outlive it, since the checkpoint that it returns to is older than they are."""
+
+        def abstract_for(record: dict[str, Any]) -> State:
+            step = record["progress"]["step"]
+            if changes := differences(record["identity"], self._identity(step)):
+                advice = "restore the setting, or name a new --workdir"
+                raise UserError(f"{self.workdir.path} holds another run: {'; '.join(changes[:4])}: {advice}")
+            return self._phase_at(step).abstract_state()
+
+        before, self.state = self.progress, None
+        found = self.checkpoints.restore_newest(abstract_for, lambda text: self.alerts.send("damaged_checkpoint", text))
+        if found:
+            self.progress, self.state = Progress(**found[0]["progress"]), found[1]
+            logger.info("Restored the checkpoint of step %d", self.progress.step)
+        else:
+            self.progress, self.state = Progress(), self.phases[0].initial_state()
+        if before.rollbacks > self.progress.rollbacks:
+            self.progress.rollbacks, self.progress.skipped = before.rollbacks, before.skipped
+
+    def _roll_back(self, phase: Phase) -> None:
+        """Skips the data of the spike and of as many steps before it, because the cause precedes the effect."""
+        progress, recovery = self.progress, self.config.recovery
+        onset = progress.step - progress.bad_steps
+        spike = f"the loss has been high or not finite since step {onset + 1}"
+        if progress.rollbacks >= recovery.max_rollbacks:
+            raise UserError(
+                f"{spike}, after {progress.rollbacks} rollbacks: check the data and the learning rate, "
+                "or raise recovery.max_rollbacks"
+            )
+        earlier = [step for step in self.checkpoints.steps() if phase.steps.start <= step <= onset]
+        safe = onset - recovery.spike_steps
+        target = max((step for step in earlier if step <= safe), default=min(earlier, default=0))
+        suspects = range(max(target, safe), progress.step)
+        skipped = progress.skipped[phase.name] = phase.plan.skipping(suspects, progress.skipped.get(phase.name, ()))
+        progress.rollbacks += 1
+        text = f"{spike}: back to step {target}, without the data of steps {suspects.start + 1} to {suspects.stop}"
+        self.alerts.send("rollback", text, step=progress.step, to_step=target, phase=phase.name, skipped_rows=skipped)
+        self.checkpoints.discard_after(target)
+
+    def _profile(self, trace: contextlib.ExitStack, steps_run: int) -> None:
+        if self.config.profile_steps and steps_run == _STEPS_BEFORE_PROFILE:
+            trace.enter_context(jax.profiler.trace(self.workdir.tensorboard))
+        elif self.config.profile_steps and steps_run == _STEPS_BEFORE_PROFILE + self.config.profile_steps:
+            jax.block_until_ready(self.state)
+            with self.watchdog.paused():
+                trace.close()
+
+    def _retained(self, steps: list[int]) -> set[int]:
+        rule, phase_ends = self.config.checkpoint, {phase.steps.stop for phase in self.phases}
+        return {*steps[-rule.keep :], *(step for step in steps if step in phase_ends or _is_due(step, rule.keep_every))}
+
+    def _identity(self, step: int) -> dict[str, Any]:
+        first, *later = (phase for phase in self.phases if phase.steps.start < step)
+        identity = first.identity | {"phases": {phase.name: phase.identity for phase in later}}
+        return json.loads(json.dumps(identity))
+
+    def _phase_at(self, step: int) -> Phase:
+        return next((phase for phase in self.phases if step in phase.steps), self.phases[-1])
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

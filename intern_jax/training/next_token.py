@@ -1,0 +1,35 @@
+"""The objective of pre-training: predict each next token."""
+
+from dataclasses import dataclass
+
+import jax
+from jax import numpy as jnp
+
+from intern_jax.data.batch import Batch
+from intern_jax.kernels.output_loss import output_loss
+from intern_jax.mesh.activations import own_tokens
+from intern_jax.model.internlm2 import InternLM2
+from intern_jax.training.step import Sums
+
+
+@dataclass(frozen=True)
+class NextToken:
+    sources: int
+
+    def weights(self, rows: Batch) -> Sums:
+        return {"next_token": own_tokens(rows.loss_weights).sum()}
+
+    def terms(self, model: InternLM2, rows: Batch) -> tuple[Sums, Sums]:
+        hidden = model.hidden_states(rows.tokens, rows.positions, rows.visible_until)
+        targets, weights, sources = map(own_tokens, (rows.targets, rows.loss_weights, rows.sources))
+        total, losses = output_loss(hidden, model.head(), targets, weights)
+
+        source_weights = weights[..., None] * jax.nn.one_hot(sources, self.sources)
+        viewers = rows.visible_until - jnp.arange(rows.tokens.shape[1])
+        is_real = (viewers > 1) | (rows.positions > 0) | (rows.loss_weights > 0)
+        return {"next_token": total}, {
+            "source_loss": (losses[..., None] * source_weights).sum(axis=(0, 1)),
+            "source_weight": source_weights.sum(axis=(0, 1)),
+            "tokens": own_tokens(is_real).sum(dtype=jnp.float32),
+            "visible_pairs": own_tokens(viewers * is_real).sum(dtype=jnp.float32),
+        }

@@ -1,0 +1,51 @@
+"""AdamW with clipping, and its learning-rate curve."""
+
+import math
+from typing import Any
+
+import jax
+import optax
+from jax import numpy as jnp
+from jaxtyping import Array
+
+from intern_jax.model.weights import Weights
+from intern_jax.training.config import OptimizerConfig
+
+# `count`, `mu` and `nu`, as a plain dictionary so that checkpoints do not depend on Optax's classes.
+type OptimizerState = dict[str, Any]
+
+
+def default_learning_rate(width: int, pretrained: bool) -> float:
+    """The report's peak for wide models and more for narrow ones; for trained weights, where its curve ends."""
+    return 3e-5 if pretrained else min(max(0.4 / width, 3e-4), 3e-3)
+
+
+def learning_rate(config: OptimizerConfig, curve: range, step: int) -> float:
+    assert config.learning_rate is not None
+    done = step - curve.start
+    warmup = math.floor(len(curve) * config.warmup_fraction) if config.warmup_steps is None else config.warmup_steps
+    if done < warmup:
+        return config.learning_rate * (done + 1) / warmup
+    cosine = (1 + math.cos(math.pi * (done - warmup) / (len(curve) - warmup))) / 2
+    return config.learning_rate * (config.final_fraction + (1 - config.final_fraction) * cosine)
+
+
+def initial_optimizer(weights: Weights) -> OptimizerState:
+    return optax.scale_by_adam().init(weights)._asdict()  # type: ignore[attr-defined]
+
+
+def apply_gradients(
+    config: OptimizerConfig, rate: Array, decays: Weights, gradients: Weights, weights: Weights, state: OptimizerState
+) -> tuple[Weights, OptimizerState, Array]:
+    """Also returns the gradient's norm. Where that is not finite, nothing changes."""
+    norm = optax.tree.norm(gradients)
+    if config.clip_norm:
+        gradients = optax.tree.scale(config.clip_norm / jnp.maximum(norm, config.clip_norm), gradients)
+    adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
+    directions, moments = adam.update(gradients, optax.ScaleByAdamState(**state))
+
+    def stepped(weight: Array, direction: Array, decay: bool) -> Array:
+        return weight - rate * (direction + config.weight_decay * weight if decay else direction)
+
+    new = jax.tree.map(stepped, weights, directions, decays), moments._asdict()  # type: ignore[attr-defined]
+    return *optax.tree.where(jnp.isfinite(norm), new, (weights, state)), norm

@@ -1,0 +1,32 @@
+"""Strict model FLOPs, what a device can do at best, and the memory it has used."""
+
+import math
+import resource
+import sys
+
+import jax
+
+from intern_jax.model.config import ModelConfig
+from intern_jax.model.weights import weight_specs
+
+# Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first name that a device's kind contains counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "H800": 989}
+_PEAK_TFLOPS |= {"GB200": 2500, "B200": 2250, "A100": 312, "A800": 312, "L40S": 362, "L40": 181, "L4": 121}
+
+
+def model_flops(config: ModelConfig, tokens: float, visible_pairs: float) -> float:
+    """Forward and backward. Neither recomputation, padding nor masked attention counts."""
+    matrices = [spec for spec in weight_specs(config)["layers"].values() if spec.kind != "norm"]
+    parameters = sum(math.prod(spec.shape) for spec in matrices) + config.vocab_size * config.width
+    return 6 * parameters * tokens + 12 * config.layers * config.heads * config.head_width * visible_pairs
+
+
+def peak_flops(device: jax.Device) -> float | None:
+    return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if name in device.device_kind), None)
+
+
+def peak_memory_bytes() -> int:
+    """Of this host's fullest GPU, or else of this process."""
+    if statistics := [found for device in jax.local_devices() if (found := device.memory_stats())]:
+        return max(found["peak_bytes_in_use"] for found in statistics)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,65 @@
+"""Ends a run that has stopped making progress, so that the scheduler can restart it."""
+
+import contextlib
+import faulthandler
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+EXIT_STATUS = 70
+_STANDARD_ERROR = 2
+# Time for the alert to go out, before the exit that does not need Python to be responsive.
+_GRACE_SECONDS = 20
+
+
+class Watchdog:
+    """Watches only inside `watching`, so compiling and saving can take as long as they need."""
+
+    def __init__(self, seconds: float, alert: Callable[[str], None]) -> None:
+        self._seconds, self._alert = seconds, alert
+        self._deadline: float | None = None
+
+    def beat(self) -> None:
+        if self._deadline is not None:
+            self._arm()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        finished = threading.Event()
+        if self._seconds:
+            self._arm()
+            threading.Thread(target=self._watch, args=(finished,), name="watchdog", daemon=True).start()
+        try:
+            yield
+        finally:
+            finished.set()
+            self._disarm()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_armed = self._deadline is not None
+        self._disarm()
+        yield
+        if was_armed:
+            self._arm()
+
+    def _arm(self) -> None:
+        self._deadline = time.monotonic() + self._seconds
+        faulthandler.dump_traceback_later(self._seconds + _GRACE_SECONDS, exit=True, file=_STANDARD_ERROR)
+
+    def _disarm(self) -> None:
+        if self._deadline is not None:
+            self._deadline = None
+            faulthandler.cancel_dump_traceback_later()
+
+    def _watch(self, finished: threading.Event) -> None:
+        while not finished.wait(min(1, self._seconds / 4)):
+            if (deadline := self._deadline) is not None and time.monotonic() > deadline:
+                faulthandler.dump_traceback(_STANDARD_ERROR)
+                try:
+                    self._alert(
+                        f"no progress for {self._seconds:g} s, so exiting; recovery.hang_seconds sets the limit"
+                    )
+                finally:
+                    os._exit(EXIT_STATUS)
