@@ -27,7 +27,7 @@ from intern_jax.files.atomic import atomic_file, atomic_folder
 from intern_jax.files.cache import cache_folder
 from intern_jax.generation.sample import sample_text
 from intern_jax.mesh.hosts import is_first_host, on_first_host
-from intern_jax.mesh.runtime import prepare_process
+from intern_jax.mesh.process import prepare_process
 from intern_jax.model.config import ModelConfig
 from intern_jax.model.weights import Weights, initial_weights
 from intern_jax.text.tokenizer import Tokenizer, load_tokenizer
@@ -93,9 +93,9 @@ def _claimed(workdir: Workdir, config: TrainConfig) -> Iterator[None]:
             raise UserError(f"{workdir.path} cannot be a work directory ({error.strerror}): name another") from None
         workdir.refuse_foreign_files()
         before = workdir.config()
-        if before and (was := before["checkpoint"]["directory"]) != _checkpoint_setting(config):
-            if complete_steps(workdir.checkpoints(was)):
-                raise UserError(f"the run in {workdir.path} has checkpoint.directory={was!r}: keep it, or move them")
+        was = before["checkpoint"]["directory"] if before else ""
+        if was != _checkpoint_setting(config) and complete_steps(workdir.checkpoints(was)):
+            raise UserError(f"the run in {workdir.path} has checkpoint.directory={was!r}: keep it, or move them")
 
     try:
         on_first_host(claim)

@@ -10,7 +10,7 @@ from jax import numpy as jnp
 from jaxtyping import Array
 
 from intern_jax.mesh.mesh import AXES, in_use
-from intern_jax.mesh.runtime import compiler_options
+from intern_jax.mesh.compiler import compiler_options
 from intern_jax.mesh.weights import WorkingWeight
 from intern_jax.model.internlm2 import InternLM2
 from intern_jax.model.weights import Weights, weight_specs

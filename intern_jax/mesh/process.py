@@ -1,23 +1,11 @@
-"""Settings of the compiler and the process. Training, planning and the benchmarks share them."""
+"""Settings for the whole process."""
 
 import ctypes
 import platform
-from typing import Any
 
 import jax
 
 from intern_jax.files.cache import cache_folder
-from intern_jax.mesh.mesh import Mesh
-
-
-def compiler_options(mesh: Mesh) -> dict[str, Any]:
-    if mesh.device.platform != "gpu":
-        return {}
-    return {
-        # cuBLASLt for every matrix product, as in the fastest published JAX runs.
-        "xla_gpu_enable_triton_gemm": False,
-        "xla_gpu_enable_latency_hiding_scheduler": True,
-    }
 
 
 def prepare_process() -> None:
