@@ -20,10 +20,9 @@ def forward(
     query: Array, key: Array, value: Array, visible_until: Array, query_offset: Offset, key_offset: Offset
 ) -> Attended:
     batch, length, heads, _ = query.shape
-    kv_heads = key.shape[2]
-    inputs = *(_heads_to_rows(x, kv_heads) for x in (query, key, value)), jnp.repeat(visible_until, kv_heads, axis=0)
+    inputs = _by_kv_head(query, key, value, visible_until)
     out, lse = tiling.forward(_tile_forward, _tile(query, key), *inputs, query_offset, key_offset)
-    return _rows_to_heads(out, kv_heads), lse.reshape(batch, heads, length)
+    return _rows_to_heads(out, key.shape[2]), lse.reshape(batch, heads, length)
 
 
 def backward(
@@ -38,7 +37,7 @@ def backward(
     d_out: Array,
 ) -> Gradients:
     batch, _, kv_heads, _ = key.shape
-    inputs = *(_heads_to_rows(x, kv_heads) for x in (query, key, value)), jnp.repeat(visible_until, kv_heads, axis=0)
+    inputs = _by_kv_head(query, key, value, visible_until)
     # The tiles use `out` only through this sum, so it goes in its place and is computed once.
     delta = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
     lse = lse.reshape(batch * kv_heads, -1, query.shape[1])
@@ -53,6 +52,12 @@ def _tile(query: Array, key: Array) -> tuple[int, int]:
     longest = max(query.shape[1], key.shape[1])
     limit = 256 if longest <= 256 else 128 if longest <= 1024 else 512
     return tiling.even_tile(query.shape[1], limit), tiling.even_tile(key.shape[1], limit)
+
+
+def _by_kv_head(query: Array, key: Array, value: Array, visible_until: Array) -> tuple[Array, Array, Array, Array]:
+    kv_heads = key.shape[2]
+    query, key, value = (_heads_to_rows(x, kv_heads) for x in (query, key, value))
+    return query, key, value, jnp.repeat(visible_until, kv_heads, axis=0)
 
 
 def _heads_to_rows(x: Float[Array, "batch length heads size"], kv_heads: int) -> Float[Array, "rows length group size"]:

@@ -8,7 +8,7 @@ Each transfer sends what an earlier step produced, so it overlaps with the kerne
 """
 
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ from intern_jax.kernels.tiling import Attended, Gradients, add_at, cut, merge_at
 
 # Where a chunk of queries and a chunk of keys start within their devices' shares.
 type _Pair = tuple[Offset, Offset]
-_EARLY_WITH_EARLY = [(0, 0)]
+_EARLY_WITH_EARLY: list[_Pair] = [(0, 0)]
 
 
 @partial(jax.jit, static_argnames=("axis", "backend"))
@@ -91,13 +91,15 @@ def _backward(axis: str, backend: str, saved: Any, d_out: Array) -> tuple[Array,
 
     def visit(first: bool, last: bool, step: Array, state: Any) -> Any:
         held, (d_query, *d_held) = state
-        sums = d_query, *(d_held if first else _pass_on(axis, d_held))
-        return held if last else _pass_on(axis, held), add(sums, terms(step, _pairs(axis, step, chunk), held))
+        next_held, arrived = _pass_on(axis, (None if last else held, None if first else d_held))
+        sums = d_query, *(arrived or d_held)
+        return next_held or held, add(sums, terms(step, _pairs(axis, step, chunk), held))
 
     # A device's own keys need no transfer, so their work is split to hide the first transfer and the last.
     own = key, value
-    early = terms(0, _EARLY_WITH_EARLY, own)
-    state = _pass_on(axis, own), tuple(jnp.zeros(x.shape, jnp.float32) for x in (query, *own))
+    # Without the barrier, XLA puts the early kernel off and leaves the first transfer bare.
+    held, early = lax.optimization_barrier((_pass_on(axis, own), terms(0, _EARLY_WITH_EARLY, own)))
+    state = held, tuple(jnp.zeros(x.shape, jnp.float32) for x in (query, *own))
     for start, stop in pairwise(sorted({1, 2, devices - 1, devices})):
         state = lax.fori_loop(start, stop, partial(visit, start == 1, stop == devices), state)
     _, (d_query, *d_held) = state
@@ -130,5 +132,12 @@ def _operands(axis: str, step: Offset, pair: _Pair, query: Array, held: Any, vis
 
 
 def _pass_on[T](axis: str, arrays: T) -> T:
+    """One hop, as one message: by default XLA keeps only one collective in flight, and would wait for the others."""
     devices = lax.axis_size(axis)
-    return lax.ppermute(arrays, axis, [(device, (device + 1) % devices) for device in range(devices)])
+    leaves, structure = jax.tree.flatten(arrays)
+    if not leaves:
+        return arrays
+    parts = [x.view(jnp.uint16) for x in leaves]
+    message = lax.ppermute(jnp.concatenate(parts, -1), axis, [(i, (i + 1) % devices) for i in range(devices)])
+    parts = jnp.split(message, list(accumulate(x.shape[-1] for x in parts[:-1])), -1)
+    return jax.tree.unflatten(structure, [part.view(x.dtype) for part, x in zip(parts, leaves, strict=True)])
