@@ -19,6 +19,9 @@ from intern_jax.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _CHUNK_CHARACTERS = 1 << 17
+_QUEUED_CHARACTERS_A_WORKER = 1 << 21
+
+_Chunk = list[tuple[str, str]]  # places and texts
 
 
 def find_text_files(inputs: Inputs) -> list[File]:
@@ -74,39 +77,43 @@ def with_progress(chunks: Iterable[Documents], files: list[File]) -> Iterator[Do
             yield chunk
 
 
-def _chunks(texts: Iterable[tuple[str, str]]) -> Iterator[list[tuple[str, str]]]:
+def _chunks(texts: Iterable[tuple[str, str]]) -> Iterator[tuple[_Chunk, int]]:
     chunk, size = [], 0
     for place, text in texts:
         chunk.append((place, text))
-        size += len(text)
+        size += len(text) + 128  # Even a one-letter text takes memory.
         if size >= _CHUNK_CHARACTERS:
-            yield chunk
+            yield chunk, size
             chunk, size = [], 0
     if chunk:
-        yield chunk
+        yield chunk, size
 
 
-def _encode_in_order(
-    chunks: Iterable[list[tuple[str, str]]], tokenizer: Tokenizer, workers: int
-) -> Iterator[Documents]:
+def _encode_in_order(chunks: Iterable[tuple[_Chunk, int]], tokenizer: Tokenizer, workers: int) -> Iterator[Documents]:
     # Threads will do, as both tokenizer libraries release the GIL, and unlike processes they are safe beside JAX.
     pool = ThreadPoolExecutor(workers)
-    pending: collections.deque[Future[Documents]] = collections.deque()
+    pending: collections.deque[tuple[Future[Documents], int]] = collections.deque()
     try:
-        for chunk in chunks:
-            pending.append(pool.submit(_encode, chunk, tokenizer))
-            if len(pending) > 4 * workers:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+        characters = 0
+        for chunk, size in chunks:
+            # Few long documents fit in the queue, so each is shared among threads.
+            threads = min(workers, 1 + size // (_QUEUED_CHARACTERS_A_WORKER // 2))
+            pending.append((pool.submit(_encode, chunk, tokenizer, threads), size))
+            characters += size
+            while characters > workers * _QUEUED_CHARACTERS_A_WORKER:
+                future, size = pending.popleft()
+                characters -= size
+                yield future.result()
+        yield from (future.result() for future, _ in pending)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _encode(chunk: list[tuple[str, str]], tokenizer: Tokenizer) -> Documents:
+def _encode(chunk: _Chunk, tokenizer: Tokenizer, threads: int) -> Documents:
     places, texts = zip(*chunk, strict=True)
     start = np.array([] if tokenizer.bos_id is None else [tokenizer.bos_id], np.int32)
     end = np.array([tokenizer.eos_id], np.int32)
-    bodies = tokenizer.encode_batch(texts, threads=1)
+    bodies = tokenizer.encode_batch(texts, threads)
     tokens = np.concatenate([part for body in bodies for part in (start, body, end)])
     return Documents(tokens, np.array([len(body) for body in bodies]) + len(start) + 1, list(places))
 

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 from intern_jax.errors import UserError
 from intern_jax.files.listing import File
 
-MAX_RECORD_CHARACTERS = 1 << 28
-_LIMIT = f"{MAX_RECORD_CHARACTERS:,} characters"
+MAX_RECORD_CHARACTERS = 1 << 30
 _PIECE = 1 << 20
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".bin")
 _OBJECT_START = re.compile(r'{\s*"[^"]*"\s*:')
@@ -38,10 +37,13 @@ class Record(NamedTuple):
     def field(self, name: str) -> Any:
         if not isinstance(self.value, dict):
             raise UserError(f"{self.place}: expected an object with the field {name!r}, not {self.value!r:.60}")
-        if name not in self.value:
-            fields = ", ".join(f"{key!r:.40}" for key in itertools.islice(self.value, 20)) or "none"
-            raise UserError(f"{self.place}: no field {name!r}; its fields are {fields}: name the right one")
-        return self.value[name]
+        if name in self.value:
+            return self.value[name]
+        if len(alike := [key for key in self.value if key.lower() == name.lower()]) == 1:
+            return self.value[alike[0]]
+        fields = ", ".join(f"{key!r:.40}" for key in itertools.islice(self.value, 20)) or "none"
+        advice = ", or put the header in the first row" if re.search(r"[.][ct]sv\b", self.file.lower()) else ""
+        raise UserError(f"{self.place}: no field {name!r}; its fields are {fields}: name the right one{advice}")
 
     def text(self, field: str) -> str:
         """The record if it is a string, and otherwise its `field`, where null counts as empty."""
@@ -196,10 +198,13 @@ class _JsonCursor:
                 value, end = self._decode(self.text, self.at)
                 break
             except (ValueError, RecursionError) as error:
-                # Until the text runs out, a broken value looks like one that the buffer cut.
                 if len(self.text) - self.at > MAX_RECORD_CHARACTERS:
-                    raise _not_json(self.file.name, self.line, f"broken, or over {_LIMIT}") from None
-                if not self._read_more():
+                    raise _too_long(self.file, self.line) from None
+                # The buffer may have cut a sound value, in a string or in one of JSON's other, short tokens.
+                may_be_cut = isinstance(error, json.JSONDecodeError) and (
+                    error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                )
+                if not (may_be_cut and self._read_more()):
                     raise _not_json(self.file.name, self.line - self.text.count("\n", 0, self.at), error) from None
         line = self.line
         self._move(end)
@@ -231,7 +236,9 @@ def _table_rows(file: File) -> _Values:
     else:
         delimiter = max("\t" if file.suffix == ".tsv" else ",;\t|", key=re.sub(r'".*?"', "", first).count)
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    rows = csv.reader(itertools.chain([first], (line for _, line in lines)), delimiter=delimiter, strict=True)
+    is_spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0
+    rest = (line for _, line in lines)
+    rows = csv.reader(itertools.chain([first], rest), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     names: list[str] = []
     start = skipped + 1
     try:
@@ -272,7 +279,7 @@ def _parquet_rows(file: File, fields: Collection[str]) -> _Values:
 
 
 def _too_long(file: File, line: int) -> UserError:
-    return UserError(f"{file.name}:{line}: one record passes {_LIMIT}: split it, or write JSON Lines")
+    return UserError(f"{file.name}:{line}: one record passes {MAX_RECORD_CHARACTERS:,} characters: split it")
 
 
 def _not_utf8(file: File, line: int) -> UserError:

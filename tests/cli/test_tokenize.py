@@ -51,6 +51,7 @@ def test_a_store_holds_each_text_and_its_new_tokenizer(store):
 
 def test_workers_do_not_change_the_output(corpus, store, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("intern_jax.data.tokenizing._CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr("intern_jax.data.tokenizing._QUEUED_CHARACTERS_A_WORKER", 4000)
     run(corpus, f"--tokenizer={store}", "--text_field=body", "--workers=3", f"--out={tmp_path}")
     assert contents(tmp_path) == contents(store)
     assert f"Left out 2 records with no text; the first is {corpus}:1" in caplog.text

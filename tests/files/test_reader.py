@@ -54,6 +54,7 @@ FORMATS = {
     "a.csv": table(","),
     "EXCEL.CSV": table(";"),
     "declared.csv": "sep=;\n" + table(";"),
+    "typed.csv": 'ID, Text\n0, "One, ""two""\nthree"\n1, 数学\u2028007\n2, null\n',
     "a.tsv": table("\t"),
     "wiki_01": "".join(f'<doc id="1" title="A &amp; B">\n{text}\n\n</doc>\n' for text in TEXTS),
 }
@@ -130,6 +131,7 @@ BAD = [
     ("a.csv", "text\na".encode("utf-16-le"), "a.csv:1: not UTF-8"),
     ("a.csv", "id,text\n1,a, b\n", "a.csv:2: 3 cells under a header of 2"),
     ("a.csv", 'id,text\n1,"open\n2,b\n', "a.csv:2: broken row"),
+    ("a.csv", "A title,\nid,text\n", "a.csv:2: no field 'text'.*put the header in the first row"),
     ("a.csv", "text,text\na,b\n", "a.csv:1: two columns"),
     ("a.parquet", parquet()[:-20], "a.parquet is not sound Parquet"),
     ("a.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "a.txt is a Git LFS pointer"),
@@ -150,7 +152,11 @@ def test_an_endless_record_is_refused(tmp_path, monkeypatch):
 
 
 @given(
-    st.lists(st.dictionaries(st.text(), st.text() | st.integers() | st.lists(st.text())) | st.text(), min_size=1),
+    st.lists(
+        st.dictionaries(st.text(), st.text() | st.floats(allow_nan=False) | st.booleans() | st.lists(st.text()))
+        | st.text(),
+        min_size=1,
+    ),
     st.sampled_from([None, 0, 2]),
     st.integers(1, 40),
 )
