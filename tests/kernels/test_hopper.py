@@ -140,7 +140,9 @@ def test_blocks_that_the_mask_rules_out_are_never_read():
     (query, key, value, *rest), d_out = Case(shared_prompt, range(512), range(512)).arguments()
     hole, rejected = np.s_[:, 128:256], np.s_[:, 384:]
     with interpreted():
-        out, _, d_query, _, _ = both_passes((query, key, value.at[hole].set(jnp.nan), *rest), d_out)
+        out, _, d_query, _, _ = both_passes(
+            (query, key.at[hole].set(jnp.nan), value.at[hole].set(jnp.nan), *rest), d_out
+        )
         unseeing = d_out.at[rejected].set(jnp.nan).at[:, :128].set(jnp.nan)
         *_, d_key, d_value = both_passes((query, key, value, *rest), unseeing)
     for result in (out, d_query):

@@ -17,12 +17,13 @@ from intern_jax.kernels.hopper.blocks import (
     BlockMask,
     KeyBlock,
     KeyWalk,
+    QueryWalk,
     block_mask,
     hide,
     key_ranges,
     pad_to_tiles,
 )
-from intern_jax.kernels.hopper.tiles import CONSUMER_ROWS, CONSUMERS, TILE, BackwardTiles
+from intern_jax.kernels.hopper.tiles import CONSUMER_ROWS, CONSUMERS, QUERY_BLOCK, TILE, BackwardTiles
 from intern_jax.kernels.hopper.warpgroups import (
     LOG2_E,
     Index,
@@ -30,11 +31,13 @@ from intern_jax.kernels.hopper.warpgroups import (
     Ref,
     add_product,
     finished,
+    in_turn,
     launch,
     shared_buffer,
     span,
     specialise,
     spread,
+    turn_barriers,
     write,
     zeros,
 )
@@ -56,11 +59,10 @@ def backward(
 ) -> tuple[Array, Array, Array]:
     """The gradients of query, key and value, on one device. `out` and `lse` may cover more keys than these."""
     queries, keys = query.shape[1], key.shape[1]
-    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
-    inputs = _Inputs(
-        *map(pad_to_tiles, (query, key, value, d_out.astype(query.dtype))),
-        pad_to_tiles(jnp.stack([lse * LOG2_E, delta], axis=2), axis=3),
-    )
+    # Without the barrier, XLA fuses this sum into the stack below, where its reads are not coalesced.
+    delta = lax.optimization_barrier((out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)).swapaxes(1, 2)
+    query, key, value, d_out = map(pad_to_tiles, (query, key, value, d_out.astype(query.dtype)))
+    inputs = _Inputs(query, key, value, d_out, pad_to_tiles(jnp.stack([lse * LOG2_E, delta], axis=2), axis=3))
     mask = functools.partial(block_mask, visible_until, query_offset, key_offset, queries)
     d_query = _query_gradient(inputs, mask(tiles.keys), tiles)
     d_key, d_value = _key_value_gradients(inputs, mask(TILE), tiles)
@@ -92,6 +94,7 @@ def _query_gradient(inputs: _Inputs, mask: BlockMask, tiles: BackwardTiles) -> A
         Queue.of(tiles.key_stages, key_block, ((tiles.keys,), jnp.int32)),
         Queue.of(tiles.key_stages, key_block),
         shared_buffer(CONSUMERS, (CONSUMER_ROWS, size), dtype),
+        turn_barriers(tiles.take_turns),
     ]
     out_type, grid = jax.ShapeDtypeStruct(inputs.query.shape, dtype), (batch, tile_count, inputs.key.shape[2])
     kernel = launch("attention_query_gradient", functools.partial(_query_kernel, tiles), out_type, scratch, grid)
@@ -108,6 +111,7 @@ def _query_kernel(
     keys: Queue,
     values: Queue,
     staging: Ref,
+    turns: Ref | None,
 ) -> None:
     """A thread block owns a tile of queries and walks its keys, head by head, as in the forward pass."""
     row, kv_head, consumer = map(lax.axis_index, ("row", "kv_head", "warpgroup"))
@@ -136,17 +140,18 @@ def _query_kernel(
             key, until = keys.take(step)
 
             def score_gradient(scores: Ref, d_weights: Ref) -> Array:
-                plgpu.wgmma(scores, query.at[mine], key.transpose((1, 0)))
-                plgpu.wgmma(d_weights, d_out.at[mine], values.take(step)[0].transpose((1, 0)))
-                visible = walk.hide(finished(scores, pending=1), consumer, block, until)
-                weights = jnp.exp2(visible * (scale * LOG2_E) - spread(lse, visible))
+                with in_turn(turns, consumer):
+                    plgpu.wgmma(scores, query.at[mine], key.transpose((1, 0)))
+                    plgpu.wgmma(d_weights, d_out.at[mine], values.take(step)[0].transpose((1, 0)))
+                weights = jnp.exp2(finished(scores, pending=1) * (scale * LOG2_E) - spread(lse, scores))
                 d_weights = finished(d_weights, pending=0)
                 values.release(step)
                 pl.when(~block.more)(lambda: queries.release(member))
-                return (weights * (d_weights - spread(delta, weights))).astype(key.dtype)
+                return weights * (d_weights - spread(delta, weights))
 
             d_scores = pl.run_scoped(score_gradient, *[plgpu.ACC((CONSUMER_ROWS, tiles.keys))] * 2)
-            d_query = add_product(d_query, d_scores, key)
+            d_scores = walk.hide(d_scores, 0.0, consumer, block, until)  # Only now are there registers for `until`.
+            d_query = add_product(d_query, d_scores.astype(key.dtype), key)
             keys.release(step)
             return d_query, step + 1
 
@@ -155,20 +160,24 @@ def _query_kernel(
         write((d_query * scale, staging.at[consumer], d_queries.at[row, rows, kv_head * group + member]))
         return step
 
-    specialise(lambda: lax.fori_loop(0, group, put_head, 0), lambda: lax.fori_loop(0, group, one_head, 0))
+    specialise(lambda: lax.fori_loop(0, group, put_head, 0), lambda: lax.fori_loop(0, group, one_head, 0), turns)
 
 
 def _key_value_gradients(inputs: _Inputs, mask: BlockMask, tiles: BackwardTiles) -> tuple[Array, Array]:
     batch, length, kv_heads, size = inputs.key.shape
     matrix = ((TILE, size), inputs.key.dtype)
-    scratch = [Queue.of(1, matrix, matrix, ((TILE,), jnp.int32)), inputs.query_queue(tiles.query_stages, tiles.queries)]
+    scratch = [
+        Queue.of(1, matrix, matrix, ((TILE,), jnp.int32)),
+        inputs.query_queue(tiles.query_stages, QUERY_BLOCK),
+        turn_barriers(tiles.take_turns),
+    ]
     out_type, grid = [jax.ShapeDtypeStruct(inputs.key.shape, inputs.key.dtype)] * 2, (batch, length // TILE, kv_heads)
-    kernel = launch("attention_key_gradient", functools.partial(_key_value_kernel, tiles), out_type, scratch, grid)
+    kernel = launch("attention_key_gradient", _key_value_kernel, out_type, scratch, grid)
     return kernel(inputs, mask)
 
 
 def _key_value_kernel(
-    tiles: BackwardTiles, inputs: _Inputs, mask: BlockMask, d_keys: Ref, d_values: Ref, owned: Queue, queries: Queue
+    inputs: _Inputs, mask: BlockMask, d_keys: Ref, d_values: Ref, owned: Queue, queries: Queue, turns: Ref | None
 ) -> None:
     """A thread block owns a tile of keys and walks the queries of its whole group of heads.
 
@@ -176,40 +185,44 @@ def _key_value_kernel(
     """
     row, tile, kv_head, consumer = map(lax.axis_index, ("row", "tile", "kv_head", "warpgroup"))
     group, size = inputs.query.shape[2] // inputs.key.shape[2], inputs.query.shape[3]
-    tile_start, least_until, scale = tile * TILE + mask.shift[0], mask.bounds[row, tile, 0], size**-0.5
-    first = lax.div(jnp.maximum(tile_start, 0), tiles.queries)
-    stop = lax.div(mask.bounds[row, tile, 1] + tiles.queries - 1, tiles.queries)
-    steps = jnp.maximum(stop - first, 0) * group
+    scale = size**-0.5
 
-    def block_at(step: Index) -> Index:
-        return stop - 1 - lax.div(step, group)  # Backwards, so that neighbouring tiles read the same block at once.
-
-    def put_block(step: Index) -> None:
-        head = kv_head * group + lax.rem(step, group)
-        queries.put(step, *inputs.query_item(row, span(block_at(step), tiles.queries), head))
-
+    # Each role makes its own walk: values that both kept would be held to the producer's few registers, and spill.
     def produce() -> None:
         rows = span(tile, TILE)
         owned.put(0, inputs.key.at[row, rows, kv_head], inputs.value.at[row, rows, kv_head], mask.until.at[row, rows])
-        pl.loop(0, steps)(put_block)
+        walk = QueryWalk(mask, row, tile)
+
+        @pl.loop(0, walk.count * group)
+        def put_block(step: Index) -> None:
+            block, head = walk.block(lax.div(step, group)), kv_head * group + lax.rem(step, group)
+            queries.put(step, *inputs.query_item(row, span(block, QUERY_BLOCK), head))
+
+    def mine() -> list[Ref]:
+        # Asked for afresh in each step, the addresses cannot be hoisted out of the loop, where they would spill.
+        return [ref.at[span(lax.axis_index("warpgroup"), CONSUMER_ROWS)] for ref in owned.taken(0)]
 
     def consume() -> None:
-        key, value, until = (ref.at[span(consumer, CONSUMER_ROWS)] for ref in owned.take(0))
-        until = plgpu.load(until, layout=plgpu.Layout.WGMMA.reduce(1))
-        key_start = tile_start + consumer * CONSUMER_ROWS
+        walk = QueryWalk(mask, row, tile)
+        owned.wait(0)
+        until = plgpu.load(mine()[2], layout=plgpu.Layout.WGMMA.reduce(1))
+        key_start = walk.key_start + consumer * CONSUMER_ROWS
 
         def one_block(step: Index, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+            key, value, _ = mine()
             query, d_out, statistics = queries.take(step)
-            query_start = block_at(step) * tiles.queries
+            query_start = walk.block(lax.div(step, group)) * QUERY_BLOCK
 
             def statistic(index: int, like: Array) -> Array:
                 return spread(plgpu.load(statistics.at[index], layout=plgpu.Layout.WGMMA.reduce(0)), like, axis=1)
 
             def score_gradient(scores: Ref, d_weights: Ref) -> tuple[Array, Array]:
-                plgpu.wgmma(scores, key, query.transpose((1, 0)))
-                plgpu.wgmma(d_weights, value, d_out.transpose((1, 0)))
-                visible = hide(finished(scores, pending=1), 0, query_start, key_start, least_until, lambda: until)
-                weights = lax.optimization_barrier(jnp.exp2(visible * (scale * LOG2_E) - statistic(0, visible)))
+                with in_turn(turns, consumer):
+                    plgpu.wgmma(scores, key, query.transpose((1, 0)))
+                    plgpu.wgmma(d_weights, value, d_out.transpose((1, 0)))
+                weights = jnp.exp2(finished(scores, pending=1) * (scale * LOG2_E) - statistic(0, scores))
+                # The mask's branches also keep the exponentials above the next wait, and so under the second product.
+                weights = hide(weights, 0.0, 0, query_start, key_start, walk.least_until, lambda: until)
                 d_scores = weights * (finished(d_weights, pending=0) - statistic(1, weights))
                 return lax.optimization_barrier((weights.astype(key.dtype), d_scores.astype(key.dtype)))
 
@@ -218,13 +231,14 @@ def _key_value_kernel(
                 plgpu.wgmma(totals[1], weights, d_out)
                 plgpu.commit_smem()  # Orders the reads of the statistics before the next copy.
 
-            weights, d_scores = pl.run_scoped(score_gradient, *[plgpu.ACC((CONSUMER_ROWS, tiles.queries))] * 2)
+            weights, d_scores = pl.run_scoped(score_gradient, *[plgpu.ACC((CONSUMER_ROWS, QUERY_BLOCK))] * 2)
             totals = pl.run_state(accumulate)(tuple(map(plgpu.ACC.init, totals)))
             queries.release(step)
             return totals
 
-        d_key, d_value = lax.fori_loop(0, steps, one_block, (zeros(size), zeros(size)))
+        d_key, d_value = lax.fori_loop(0, walk.count * group, one_block, (zeros(size), zeros(size)))
         rows = span(tile * CONSUMERS + consumer, CONSUMER_ROWS)
+        key, value, _ = mine()
         write((d_key * scale, key, d_keys.at[row, rows, kv_head]), (d_value, value, d_values.at[row, rows, kv_head]))
 
-    specialise(produce, consume)
+    specialise(produce, consume, turns)

@@ -6,12 +6,13 @@ Everything here counts in the call's own queries: key `j` is seen by queries `j 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float, Int
 
-from intern_jax.kernels.hopper.tiles import CONSUMER_ROWS, TILE
+from intern_jax.kernels.hopper.tiles import CONSUMER_ROWS, QUERY_BLOCK, TILE
 from intern_jax.kernels.hopper.warpgroups import Index, Ref, spread
 
 
@@ -49,11 +50,9 @@ def key_ranges(mask: BlockMask, tiles: int) -> Int[Array, "batch tiles 2"]:
     block = mask.until.shape[1] // blocks
     starts = jnp.arange(tiles) * TILE
     reach = lax.cummax(mask.bounds[..., 1], axis=1)
-    # Unrolled, the binary search fuses into one small kernel.
-    search = jnp.vectorize(
-        lambda row: jnp.searchsorted(row, starts, "right", method="scan_unrolled"), signature="(n)->(m)"
-    )
-    first = jnp.minimum(search(reach), blocks - 1)
+    # Comparing all pairs takes the fewest launches, and a binary search keeps long rows from being quadratic.
+    method = "compare_all" if blocks <= 256 else "scan_unrolled"
+    first = jnp.minimum(jax.vmap(lambda row: jnp.searchsorted(row, starts, "right", method=method))(reach), blocks - 1)
     stop = jnp.clip((starts + TILE - 1 - mask.shift) // block + 1, first + 1, blocks)
     return jnp.stack([first, stop], -1)
 
@@ -88,7 +87,9 @@ class KeyWalk:
 
         return lax.while_loop(lambda state: state[0] < self._stop, step, (start, carry))[1]
 
-    def hide(self, scores: Float[Array, "queries keys"], consumer: Index, block: KeyBlock, until: Ref) -> Array:
+    def hide(
+        self, scores: Float[Array, "queries keys"], fill: float, consumer: Index, block: KeyBlock, until: Ref
+    ) -> Array:
         def load_until() -> Array:
             limits = plgpu.load(until, layout=plgpu.Layout.WGMMA.reduce(0))
             plgpu.commit_smem()  # Orders this read before the copy that next overwrites the slot.
@@ -96,13 +97,31 @@ class KeyWalk:
 
         query_start = self._tile_start + consumer * CONSUMER_ROWS
         key_start = block.number * scores.shape[1] + self._shift
-        return hide(scores, 1, query_start, key_start, block.least_until, load_until)
+        return hide(scores, fill, 1, query_start, key_start, block.least_until, load_until)
+
+
+class QueryWalk:
+    """In a kernel, the `count` blocks of queries that see one tile of keys. They have no holes."""
+
+    def __init__(self, mask: BlockMask, row: Index, tile: Index) -> None:
+        self.key_start, self.least_until = tile * TILE + mask.shift[0], mask.bounds[row, tile, 0]
+        self._stop = lax.div(mask.bounds[row, tile, 1] + QUERY_BLOCK - 1, QUERY_BLOCK)
+        self.count = jnp.maximum(self._stop - lax.div(jnp.maximum(self.key_start, 0), QUERY_BLOCK), 0)
+
+    def block(self, index: Index) -> Index:
+        return self._stop - 1 - index  # Backwards, so that neighbouring tiles read the same block at once.
 
 
 def hide(
-    scores: Array, key_axis: int, query_start: Index, key_start: Index, least_until: Index, until: Callable[[], Array]
+    scores: Array,
+    fill: float,
+    key_axis: int,
+    query_start: Index,
+    key_start: Index,
+    least_until: Index,
+    until: Callable[[], Array],
 ) -> Array:
-    """Sets hidden scores to minus infinity. Each half of the mask costs nothing in a block that it does not cut."""
+    """Sets hidden elements to `fill`. Each half of the mask costs nothing in a block that it does not cut."""
 
     def indices(axis: int) -> Array:
         layout = plgpu.Layout.WGMMA.reduce(1 - axis)
@@ -117,14 +136,14 @@ def hide(
     def hide_future(scores: Array) -> Array:
         ahead = query_start - key_start
         if key_axis == 1:
-            return jnp.where(columns_below(indices(0) + (ahead + 1)), scores, -jnp.inf)
-        return jnp.where(columns_below(indices(0) - ahead), -jnp.inf, scores)
+            return jnp.where(columns_below(indices(0) + (ahead + 1)), scores, fill)
+        return jnp.where(columns_below(indices(0) - ahead), fill, scores)
 
     def hide_expired(scores: Array) -> Array:
         if key_axis == 1:
             seen = spread(indices(0) + query_start, scores) < spread(until(), scores, axis=1)
-            return jnp.where(seen, scores, -jnp.inf)
-        return jnp.where(columns_below(until() - query_start), scores, -jnp.inf)
+            return jnp.where(seen, scores, fill)
+        return jnp.where(columns_below(until() - query_start), scores, fill)
 
     scores = lax.cond(key_start + scores.shape[key_axis] - 1 > query_start, hide_future, lambda same: same, scores)
     return lax.cond(least_until < query_start + scores.shape[1 - key_axis], hide_expired, lambda same: same, scores)

@@ -19,11 +19,13 @@ from intern_jax.kernels.hopper.warpgroups import (
     Ref,
     add_product,
     finished,
+    in_turn,
     launch,
     shared_buffer,
     span,
     specialise,
     spread,
+    turn_barriers,
     write,
     zeros,
 )
@@ -54,7 +56,7 @@ def forward(
         Queue.of(tiles.stages, key_block),
         shared_buffer(CONSUMERS, (CONSUMER_ROWS, size), query.dtype),
         shared_buffer(CONSUMERS, (CONSUMER_ROWS,), jnp.float32),
-        plgpu.Barrier(num_barriers=CONSUMERS),
+        turn_barriers(tiles.take_turns),
     ]
     out_type = (
         jax.ShapeDtypeStruct(query.shape, query.dtype),
@@ -96,7 +98,7 @@ def _kernel(
     values: Queue,
     out_staging: Ref,
     lse_staging: Ref,
-    turns: Ref,
+    turns: Ref | None,
 ) -> None:
     """`member` counts the heads of the group, and `step` the blocks visited, over all of those heads."""
     row, kv_head, consumer = map(lax.axis_index, ("row", "kv_head", "warpgroup"))
@@ -124,7 +126,7 @@ def _kernel(
         )
 
     def softmax(scores: Array, block: KeyBlock, step: Index, peak: Array, total: Array) -> _Softmax:
-        scores = walk.hide(scores, consumer, block, keys.taken(step)[1])
+        scores = walk.hide(scores, -jnp.inf, consumer, block, keys.taken(step)[1])
         keys.release(step)
         state = lax.optimization_barrier(_softmax(scores, LOG2_E * size**-0.5, peak, total))
         # This branch also stops ptxas from lifting the wait for the values' product above the softmax.
@@ -147,12 +149,9 @@ def _kernel(
 
         def overlap(refs: tuple[Ref, Ref, _Softmax]) -> None:
             scores, weighted, results = refs
-            if tiles.take_turns:
-                plgpu.barrier_wait(turns.at[consumer])
-            multiply_keys(scores, previous + 1)
-            plgpu.wgmma(weighted, weights, values.take(previous)[0])
-            if tiles.take_turns:
-                plgpu.barrier_arrive(turns.at[1 - consumer])
+            with in_turn(turns, consumer):
+                multiply_keys(scores, previous + 1)
+                plgpu.wgmma(weighted, weights, values.take(previous)[0])
             state = softmax(finished(scores, pending=1), block, previous + 1, peak, total)
             for result, array in zip(results, state, strict=True):
                 result[...] = array
@@ -183,9 +182,4 @@ def _kernel(
         )
         return step + 1
 
-    def consume() -> None:
-        if tiles.take_turns:
-            pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
-        lax.fori_loop(0, group, one_head, 0)
-
-    specialise(lambda: lax.fori_loop(0, group, put_head, 0), consume)
+    specialise(lambda: lax.fori_loop(0, group, put_head, 0), lambda: lax.fori_loop(0, group, one_head, 0), turns)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 CONSUMERS = 2  # Warpgroups that compute; one more only copies.
 CONSUMER_ROWS = 64  # The height of one wgmma.
 TILE = CONSUMERS * CONSUMER_ROWS  # The queries, or keys, whose results one thread block owns.
+QUERY_BLOCK = 64  # The most queries a step that leave registers for the keys' and values' gradients.
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,8 @@ class ForwardTiles:
 class BackwardTiles:
     keys: int = 128  # Keys a step, for the queries' gradient.
     key_stages: int = 2
-    queries: int = 64  # Queries a step, for the keys' and values' gradients.
-    query_stages: int = 4
+    query_stages: int = 4  # For the keys' and values' gradients.
+    take_turns: bool = True
 
 
 FORWARD_CANDIDATES = [
@@ -33,9 +34,9 @@ FORWARD_CANDIDATES = [
 
 BACKWARD_CANDIDATES = [
     BackwardTiles(),
+    BackwardTiles(take_turns=False),
     BackwardTiles(query_stages=2),
     BackwardTiles(query_stages=3),
-    BackwardTiles(keys=64, key_stages=2),
-    BackwardTiles(keys=64, key_stages=3),
     BackwardTiles(keys=64, key_stages=4),
+    BackwardTiles(keys=64, key_stages=4, take_turns=False),
 ]

@@ -1,7 +1,8 @@
 """What the three kernels share: one producer warpgroup feeds two consumers through queues in shared memory."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ type Index = Array | int
 
 LOG2_E = math.log2(math.e)
 # Each of the three warpgroups starts with 168 registers a thread, and they must not ask for more in all.
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
 
 
 class Queue(NamedTuple):
@@ -61,7 +62,7 @@ class Queue(NamedTuple):
 
 def shared_buffer(count: int, shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
     """16-bit matrices are laid out as wgmma reads them."""
-    swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+    swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
     return plgpu.SMEM((count, *shape), dtype, transforms=swizzled if jnp.dtype(dtype).itemsize == 2 else ())
 
 
@@ -83,17 +84,38 @@ def launch(
     )
 
 
-def specialise(produce: Callable[[], None], consume: Callable[[], None]) -> None:
+def turn_barriers(take_turns: bool) -> Ref | None:
+    return plgpu.Barrier(num_barriers=CONSUMERS) if take_turns else None
+
+
+@contextmanager
+def in_turn(turns: Ref | None, consumer: Index) -> Iterator[None]:
+    """The consumers start their products alternately, so one's arithmetic runs under the other's products.
+
+    Both must take the same number of turns.
+    """
+    if turns is not None:
+        plgpu.barrier_wait(turns.at[consumer])
+    yield
+    if turns is not None:
+        plgpu.barrier_arrive(turns.at[1 - consumer])
+
+
+def specialise(produce: Callable[[], None], consume: Callable[[], None], turns: Ref | None) -> None:
+    warpgroup = lax.axis_index("warpgroup")
+
     def producer() -> None:
         plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
         produce()
 
     def consumer() -> None:
         plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
+        if turns is not None:
+            pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
         consume()
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # Shared memory must outlive the last `write`.
 
-    lax.cond(lax.axis_index("warpgroup") == CONSUMERS, producer, consumer)
+    lax.cond(warpgroup == CONSUMERS, producer, consumer)
 
 
 def write(*results: tuple[Array, Ref, Ref]) -> None:
