@@ -42,7 +42,7 @@ $(UV):
 
 $(INSTALLED): pyproject.toml | $(UV)
 	test -x .venv/bin/python || $(UV) venv --quiet .venv
-	$(UV) pip install --python .venv --editable ".[$(subst -,$(comma),$(EXTRAS))]"
+	$(UV) pip install --compile-bytecode --python .venv --editable ".[$(subst -,$(comma),$(EXTRAS))]"
 	touch $@
 
 .peers/.installed: tools/bench/peers.txt

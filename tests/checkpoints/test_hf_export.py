@@ -1,0 +1,88 @@
+import json
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import intern_jax
+from intern_jax.__main__ import main
+from intern_jax.checkpoints import hf_export
+from intern_jax.errors import UserError
+from tests import tiny
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+CHAT = [
+    {"role": "system", "content": "你是一个乐于助人的助手。"},
+    {"role": "user", "content": "\n请用中文介绍《红楼梦》，about 100 字。"},
+]
+TEXT = "def add(a, b):\n    return a + b\n床前明月光，疑是地上霜。The quick brown fox jumps over the lazy dog. " * 4
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """With a normalised head, which export has to bake in, and linear RoPE scaling."""
+    folder = tmp_path_factory.mktemp("trained")
+    (folder / "text.txt").write_text(Path(json.decoder.__file__).read_text() + TEXT, encoding="utf-8")
+    model = {"layers": 2, "width": 32, "mlp_width": 64, "vocab_size": 400, "normalize_head": True}
+    model["rope"] = {"scaling": "linear", "factor": 2, "base": 5000}
+    settings = {"model": model, "data.train": folder / "text.txt", "steps": 5, "seq_len": 32, "validation.rows": 0}
+    assert main(["train", f"--workdir={folder}/run", *(f"--config.{k}={v}" for k, v in settings.items())]) == 0
+    return folder / "run"
+
+
+def logits(source, tokens):
+    return np.asarray(tiny.model(source=source)(tokens))
+
+
+def test_a_round_trip_through_llama_keeps_every_bit(tmp_path, monkeypatch):
+    monkeypatch.setattr(hf_export, "_SHARD_BYTES", 200_000)
+    intern_jax.export_model(tiny.FOLDER, tmp_path / "llama", "llama")
+    assert len(list((tmp_path / "llama").glob("model-*.safetensors"))) > 2
+    monkeypatch.undo()
+    intern_jax.export_model(tmp_path / "llama", tmp_path / "back")
+
+    original, back = (load_file(folder / "model.safetensors") for folder in (tiny.FOLDER, tmp_path / "back"))
+    jax.tree.map(np.testing.assert_array_equal, back, original)
+    original, back = (json.loads((folder / "config.json").read_text()) for folder in (tiny.FOLDER, tmp_path / "back"))
+    assert original.items() <= back.items()
+    assert isinstance(back["rope_scaling"]["factor"], float)
+    assert back["auto_map"]["AutoModelForCausalLM"].endswith("--modeling_internlm2.InternLM2ForCausalLM")
+
+
+def test_a_trained_model_exports_with_its_tokenizer(trained, tmp_path):
+    intern_jax.export_model(trained / "checkpoints/5", tmp_path / "out")
+    tokens = [intern_jax.load_tokenizer(trained).encode(TEXT)]
+    assert [intern_jax.load_tokenizer(tmp_path / "out").encode(TEXT)] == tokens
+    np.testing.assert_allclose(logits(tmp_path / "out", tokens), logits(trained, tokens), atol=1e-5)
+
+
+def test_export_can_round_but_never_overwrites(tmp_path):
+    intern_jax.export_model(tiny.FOLDER, tmp_path / "out", dtype="bfloat16")
+    with pytest.raises(UserError, match="already exists"):
+        intern_jax.export_model(tiny.FOLDER, tmp_path / "out")
+    assert {tensor.dtype.name for tensor in load_file(tmp_path / "out/model.safetensors").values()} == {"bfloat16"}
+
+
+def test_transformers_gives_our_logits_and_ids(trained, tmp_path, peer_python):
+    intern_jax.export_model(trained, tmp_path / "trained", "llama")
+    intern_jax.export_model(tiny.FOLDER, tmp_path / "long", "llama")
+    intern_jax.export_model(SMOLLM, tmp_path / "tied", "llama")
+    ours, english = intern_jax.load_tokenizer(trained), [intern_jax.load_tokenizer(SMOLLM).encode(TEXT)[:64]]
+    questions = {
+        "trained": {"model": str(tmp_path / "trained"), "tokens": [ours.encode(TEXT)], "chat": CHAT},
+        "long": {"model": str(tmp_path / "long"), "tokens": tiny.expected()["long_tokens"].tolist()},
+        "smollm": {"model": SMOLLM, "tokens": english},
+        "tied": {"model": str(tmp_path / "tied"), "tokens": english},
+    }
+    (tmp_path / "questions.json").write_text(json.dumps(questions))
+    subprocess.run([peer_python, Path(__file__).with_name("transformers_answers.py"), tmp_path], check=True)
+    theirs = np.load(tmp_path / "answers.npz")
+
+    np.testing.assert_allclose(logits(trained, questions["trained"]["tokens"]), theirs["trained"], atol=1e-4, rtol=0)
+    assert ours.encode_chat(CHAT, add_generation_prompt=True) == theirs["trained_chat"].tolist()
+    np.testing.assert_allclose(theirs["long"], tiny.expected()["long_logits"], atol=1e-4, rtol=0)
+    tiny.assert_close(logits(SMOLLM, english), theirs["smollm"], 2e-5)
+    np.testing.assert_array_equal(theirs["tied"], theirs["smollm"])

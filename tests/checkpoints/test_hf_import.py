@@ -1,0 +1,141 @@
+import json
+import shutil
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import intern_jax
+from intern_jax.checkpoints.hf_config import read_config
+from intern_jax.checkpoints.loading import open_model
+from intern_jax.errors import UserError
+from intern_jax.model.config import RopeConfig
+from tests import tiny
+
+CONFIG = json.loads((tiny.FOLDER / "config.json").read_text())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(tiny.FOLDER, tmp_path / "model", ignore=shutil.ignore_patterns("expected*"))
+
+
+def assert_upstream_logits(folder):
+    np.testing.assert_allclose(
+        tiny.model(source=folder)(tiny.expected()["tokens"]), tiny.expected()["logits"], atol=1e-4
+    )
+
+
+def shard(folder, file_name, save):
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    weight_map = {name: f"part-{number % 3}-{file_name}" for number, name in enumerate(tensors)}
+    for file in set(weight_map.values()):
+        save({name: tensor for name, tensor in tensors.items() if weight_map[name] == file}, folder / file)
+    (folder / f"{file_name}.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+def test_sharded_safetensors(folder):
+    shard(folder, "model.safetensors", save_file)
+    assert_upstream_logits(folder)
+    (folder / "part-1-model.safetensors").unlink()
+    with pytest.raises(UserError, match=r"index.json lists part-1-model.safetensors"):
+        intern_jax.load_model(folder)
+
+
+def test_sharded_pickles(folder):
+    torch = pytest.importorskip("torch", reason="needs the torch extra")
+
+    def save(tensors, path):
+        torch.save({name: torch.from_numpy(tensor) for name, tensor in tensors.items()}, path)
+
+    shard(folder, "pytorch_model.bin", save)
+    assert_upstream_logits(folder)
+
+
+def test_a_pickle_that_holds_code_is_refused_unrun(folder):
+    torch = pytest.importorskip("torch", reason="needs the torch extra")
+
+    class Planted:
+        def __reduce__(self):
+            return open, (str(folder / "ran"), "w")
+
+    (folder / "model.safetensors").unlink()
+    torch.save({"weight": Planted()}, folder / "pytorch_model.bin")
+    with pytest.raises(UserError, match="holds more than tensors"):
+        intern_jax.load_model(folder)
+    assert not (folder / "ran").exists()
+
+
+def test_pickles_name_the_extra_that_they_need(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(UserError, match=r"pytorch_model.bin.*\[torch\]"):
+        intern_jax.load_model(folder)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_narrow_types_are_read_exactly(folder, dtype):
+    tensors = {name: tensor.astype(dtype) for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(tensors, folder / "model.safetensors")
+    assert open_model(folder).dtype == np.dtype(dtype).name
+    weights = tiny.model({"tensor": 2, "data": 2}, source=folder).weights
+    np.testing.assert_array_equal(weights["layers"]["wo"][3], tensors["model.layers.3.attention.wo.weight"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "config.json: model_type is 'gpt2'"),
+        ({"bias": True}, "bias is True"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"sliding_window": 16}, "sliding_window"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2.0}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0}}, "llama3"),
+        ({"rope_scaling": {"type": "dynamic"}}, "rope_scaling"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"vocab_size": 300}, r"model.safetensors: .* \[256, 64\], but config.json calls for .* \[300, 64\]"),
+        ({"num_hidden_layers": 5}, "no tensor model.layers.4"),
+        ({"num_hidden_layers": 3}, "has a tensor model.layers.3"),
+        ({"tie_word_embeddings": True}, "has a tensor output.weight"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused(folder, changes, message):
+    (folder / "config.json").write_text(json.dumps(CONFIG | changes))
+    with pytest.raises(UserError, match=message):
+        tiny.model(source=folder)
+
+
+def test_a_missing_bias_key_means_a_bias_as_upstream():
+    with pytest.raises(UserError, match="bias"):
+        read_config({key: value for key, value in CONFIG.items() if key != "bias"})
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_scaling": {"type": "linear", "factor": 3}, "rope_theta": 500},
+        {"rope_scaling": {"rope_type": "linear", "factor": 3.0}, "rope_theta": 500.0},
+        {"rope_scaling": None, "rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 500}},
+    ],
+)
+def test_each_spelling_of_rope_scaling(rope):
+    assert read_config(CONFIG | rope).rope == RopeConfig(500, "linear", 3, 64)
+
+
+def test_damaged_and_missing_files_are_named(folder):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(UserError, match=r"model.safetensors is not a whole"):
+        tiny.model(source=folder)
+    weights.unlink()
+    with pytest.raises(UserError, match="has no weights"):
+        tiny.model(source=folder)
+    (folder / "config.json").unlink()
+    with pytest.raises(UserError, match=r"has no config.json"):
+        tiny.model(source=folder)

@@ -1,0 +1,50 @@
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax import numpy as jnp
+
+from intern_jax.kernels.output_loss import output_loss
+from tests import tiny
+
+
+def sharded_loss(mesh, tile):
+    def per_device(hidden, head, targets, weights):
+        def scaled(hidden, head):
+            total, losses = output_loss(hidden, head, targets, weights, tile)
+            return 3 * total, losses
+
+        (total, losses), gradients = jax.value_and_grad(scaled, argnums=(0, 1), has_aux=True)(hidden, head)
+        return lax.psum(total, "tensor"), losses, gradients
+
+    tokens, vocabulary = jax.P(None, "tensor"), jax.P("tensor")
+    return jax.jit(
+        mesh.per_device(per_device, (tokens, vocabulary, tokens, tokens), (jax.P(), tokens, (tokens, vocabulary)))
+    )
+
+
+@pytest.mark.parametrize(("tensor", "tile"), [(1, 1000), (1, 7), (4, 16)])
+def test_loss_and_gradients_match_plain_cross_entropy(tensor, tile):
+    random = np.random.default_rng(0)
+    # Logits in the hundreds would overflow without the shift.
+    hidden, head = 20 * random.standard_normal((3, 20, 8), np.float32), random.standard_normal((52, 8), np.float32)
+    targets, weights = random.integers(52, size=(3, 20)), np.float32(random.random((3, 20)) < 0.7) * 0.5
+
+    def plain(hidden, head):
+        losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ head.T, targets)
+        return 3 * (losses * weights).sum(), losses
+
+    (total, losses), gradients = jax.value_and_grad(plain, argnums=(0, 1), has_aux=True)(hidden, head)
+    results = sharded_loss(tiny.model({"tensor": tensor}).mesh, tile)(hidden, head, targets, weights)
+    tiny.assert_close(results, (total, losses, gradients), 1e-5)
+
+
+def test_the_full_logits_never_exist():
+    tokens, vocabulary = 16_384, 8192
+    shape = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
+    inputs = shape((1, tokens, 16)), shape((vocabulary, 16)), shape((1, tokens), dtype=jnp.int32), shape((1, tokens))
+    memory = sharded_loss(tiny.model().mesh, tile=256).lower(*inputs).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * tokens * vocabulary / 10
