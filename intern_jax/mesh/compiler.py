@@ -4,6 +4,8 @@ from typing import Any
 
 from intern_jax.mesh.mesh import Mesh
 
+_LAYER_BYTES = 2**30  # a little over one layer of the 20B model in bfloat16
+
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
     if mesh.device.platform != "gpu":
@@ -12,6 +14,11 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
         # cuBLASLt for every matrix product, as in the fastest published JAX runs.
         "xla_gpu_enable_triton_gemm": False,
         "xla_gpu_enable_latency_hiding_scheduler": True,
-        # This pass overestimates memory by half, and then repeats matrix products and collectives to save it.
-        "xla_disable_hlo_passes": "rematerialization",
+        # The first pass overestimates memory by half, and then repeats matrix products and collectives to save it.
+        # The second moves the sums of gradients out of the backward pass, which would have hidden them.
+        "xla_disable_hlo_passes": "rematerialization,while-loop-all-reduce-code-motion",
+        # Only one collective is in flight at a time, so a layer's weights travel together.
+        "xla_gpu_all_gather_combine_threshold_bytes": _LAYER_BYTES,
+        "xla_gpu_reduce_scatter_combine_threshold_bytes": _LAYER_BYTES,
+        "xla_gpu_all_reduce_combine_threshold_bytes": _LAYER_BYTES,
     }

@@ -18,8 +18,8 @@ from jaxtyping import Array, Float
 from intern_jax.mesh.layout import MeshConfig
 from intern_jax.mesh.mesh import PIPELINE, in_use
 
-# Takes activations, the index of a layer among this stage's, and the per-row context.
-type ApplyLayer = Callable[[Array, int | Array, Any], Array]
+# Takes activations, the index of a layer among this stage's, how many layers to run from it, and the per-row context.
+type RunChunk = Callable[[Array, Array, int, Any], Array]
 
 
 def bubble(layout: MeshConfig) -> float:
@@ -27,28 +27,12 @@ def bubble(layout: MeshConfig) -> float:
     return (layout.pipeline - 1) / _ticks(layout)
 
 
-def run_layers(
-    apply_layer: ApplyLayer,
-    x: Float[Array, "rows own width"],
-    context: Any,
-    layers: int,
-    layout: MeshConfig,
-    scan: bool,
+def run_pipeline(
+    run_chunk: RunChunk, x: Float[Array, "rows own width"], context: Any, own_layers: int, layout: MeshConfig
 ) -> Float[Array, "own_rows own width"]:
     """Every stage passes the same `x` and gets a share of the output rows, so all of them work on the output head."""
-
-    def run_chunk(x: Array, first: int | Array, count: int, context: Any) -> Array:
-        if scan and count > 1:
-            return lax.scan(lambda x, i: (apply_layer(x, first + i, context), None), x, jnp.arange(count))[0]
-        for i in range(count):
-            x = apply_layer(x, first + i, context)
-        return x
-
-    if layout.pipeline == 1:
-        return run_chunk(x, 0, layers, context)
-
     stages, repeats, group = layout.pipeline, layout.pipeline_repeats, layout.pipeline_group
-    chunk, stage = layers // (stages * repeats), lax.axis_index(PIPELINE)
+    chunk, stage = own_layers // repeats, lax.axis_index(PIPELINE)
     inputs, contexts = jax.tree.map(lambda rows: rows.reshape(group, -1, *rows.shape[1:]), (x, context))
 
     def tick(carry: tuple[Array, Array], time: Array) -> tuple[tuple[Array, Array], None]:

@@ -8,6 +8,8 @@ Stored weights have the optimizer's precision and sharding. A step makes one wor
 | 1 | once a step | after the last micro-batch |
 | 2 | once a step | as each layer yields them |
 | 3 | as each layer needs it | as each layer yields them |
+
+The embedding and the head have no layer beside them to hide their transfers, so they move once a step at any stage.
 """
 
 import dataclasses
@@ -38,7 +40,7 @@ class Transfers:
         return lax.all_gather(weight, self.gather, axis=weight.ndim + self.dimension, tiled=True)
 
     def of_gradient(self, gradient: Array) -> Array:
-        dimension = gradient.ndim + self.dimension
+        gradient, dimension = gradient.astype(jnp.float32), gradient.ndim + self.dimension
         return lax.psum(lax.psum_scatter(gradient, self.scatter, scatter_dimension=dimension, tiled=True), self.total)
 
 
@@ -64,11 +66,11 @@ def working_weight(stored: Array, axes: LogicalAxes, mesh: Mesh, dtype: DTypeLik
     """With `one_pass`, nothing accumulates, so all sums start in the backward pass, which hides them."""
     dimension, shards = (axes.index("width") - len(axes), mesh.splits("width")) if "width" in axes else (-1, ())
     copies = tuple(axis for axis in in_use(*AXES) if not any(axis in mesh.splits(name) for name in axes))
-    gather_late, scatter_early = mesh.layout.zero == 3, mesh.layout.zero >= 2 or one_pass
+    stacked = axes[0] == "layers"
+    gather_late, scatter_early = stacked and mesh.layout.zero == 3, (stacked and mesh.layout.zero >= 2) or one_pass
     each_use = Transfers(dimension, shards * gather_late, shards * scatter_early, copies * one_pass)
     each_step = Transfers(dimension, shards * (not gather_late), shards * (not scatter_early), copies * (not one_pass))
 
-    stacked = axes[0] == "layers"
     shard = stored.astype(dtype)
     if stacked:
         shard = pipeline.deal_layers(shard, mesh.layout.pipeline_repeats)
@@ -80,16 +82,22 @@ def working_weight(stored: Array, axes: LogicalAxes, mesh: Mesh, dtype: DTypeLik
 def fetch(weights: Any, layer: int | Array | None = None, dtype: DTypeLike | None = None) -> Any:
     """Replaces each `WorkingWeight` in a pytree with the array to compute with: of a stack, one layer's."""
 
-    def array(weight: WorkingWeight) -> Array:
+    def array(weight: WorkingWeight | Array) -> Array:
+        if not isinstance(weight, WorkingWeight):
+            return weight
         value, sink = weight.value, weight.sink
         if layer is not None:
-            value, sink = (_layer(x, layer) for x in (value, sink))
+            value, sink = (one_layer(x, layer) for x in (value, sink))
         return _use(weight.each_use, dtype or value.dtype, value, sink)
 
-    return jax.tree.map(array, weights, is_leaf=lambda node: isinstance(node, WorkingWeight))
+    return jax.tree.map(array, weights, is_leaf=is_working)
 
 
-def _layer(stack: Array, index: int | Array) -> Array:
+def is_working(node: Any) -> bool:
+    return isinstance(node, WorkingWeight)
+
+
+def one_layer(stack: Array, index: int | Array) -> Array:
     return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
@@ -100,5 +108,5 @@ def _use(transfers: Transfers, dtype: DTypeLike, value: Array, sink: Array) -> A
 
 _use.defvjp(
     lambda transfers, dtype, value, sink: (_use(transfers, dtype, value, sink), None),
-    lambda transfers, dtype, _, gradient: (None, transfers.of_gradient(gradient.astype(jnp.float32))),
+    lambda transfers, dtype, _, gradient: (None, transfers.of_gradient(gradient)),
 )

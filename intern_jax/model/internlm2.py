@@ -12,8 +12,9 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from intern_jax.errors import UserError
 from intern_jax.kernels.ring import ring_attention
-from intern_jax.mesh import activations, pipeline
+from intern_jax.mesh import activations
 from intern_jax.mesh.activations import gather_tokens, scatter_tokens, sequence_part
+from intern_jax.mesh.layers import run_layers
 from intern_jax.mesh.layout import row_slices
 from intern_jax.mesh.mesh import RING, TENSOR, Mesh
 from intern_jax.mesh.weights import WorkingWeight, fetch, working_weight
@@ -126,8 +127,8 @@ class InternLM2(nnx.Module):
         """The normalised output of the last layer, for the tokens that `own_tokens` picks."""
         config, compute = self.config, self.compute
 
-        def apply_layer(x: Array, index: int | Array, context: tuple[rope.Rotation, Array]) -> Array:
-            return fetch(self.layers, index)(x, *context)
+        def apply_layer(x: Array, layers: Layer, index: int | Array | None, context: tuple) -> Array:
+            return fetch(layers, index)(x, *context)
 
         if compute.remat != "none":
             policy = jax.checkpoint_policies.save_only_these_names(*KEPT[compute.remat])
@@ -136,9 +137,7 @@ class InternLM2(nnx.Module):
         lengths = rope.document_lengths(positions, visible_until)
         rotation = rope.rotation(config.rope, config.head_width, sequence_part(positions), sequence_part(lengths))
         x = self.embed(sequence_part(tokens))
-        x = pipeline.run_layers(
-            apply_layer, x, (rotation, visible_until), config.layers, self.mesh.layout, compute.scan_layers
-        )
+        x = run_layers(apply_layer, x, self.layers, (rotation, visible_until), self.mesh.layout, compute.scan_layers)
         return rms_norm(x, fetch(self.norm)[...], config.norm_epsilon)
 
     def head(self) -> Float[Array, "own_vocabulary width"]:

@@ -9,9 +9,9 @@ from jax import lax
 from jax import numpy as jnp
 from jaxtyping import Array
 
-from intern_jax.mesh.mesh import AXES, in_use
 from intern_jax.mesh.compiler import compiler_options
-from intern_jax.mesh.weights import WorkingWeight
+from intern_jax.mesh.mesh import AXES, in_use
+from intern_jax.mesh.weights import WorkingWeight, is_working
 from intern_jax.model.internlm2 import InternLM2
 from intern_jax.model.weights import Weights, weight_specs
 from intern_jax.training.config import OptimizerConfig
@@ -85,9 +85,7 @@ class Trainer:
         group_weights = jax.vmap(self.objective.weights)(groups)
         totals = lax.psum(jax.tree.map(jnp.sum, group_weights), in_use(*AXES))
         one_pass = _count(groups) == 1 and mesh.layout.pipeline == 1
-        working, tree = jax.tree.flatten(
-            self.model.working_weights(stored, one_pass=one_pass), is_leaf=lambda leaf: isinstance(leaf, WorkingWeight)
-        )
+        working, tree = jax.tree.flatten(self.model.working_weights(stored, one_pass=one_pass), is_leaf=is_working)
 
         def loss(sinks: list[Array], rows: Any) -> tuple[Array, Sums]:
             model = self.model.with_weights(tree.unflatten(map(WorkingWeight.with_sink, working, sinks)))

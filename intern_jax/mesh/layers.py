@@ -1,0 +1,113 @@
+"""The loop over a stack of layers: unrolled, scanned or pipelined. For use inside `Mesh.per_device`.
+
+Left to automatic differentiation, a scanned layer starts by waiting for its weights and ends by waiting for its
+gradients to leave, since XLA moves no transfer out of a loop's body. So where layers have transfers, both passes are
+written out here: while one layer computes, the next one's weights arrive and the previous one's gradients leave.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import lax
+from jax import numpy as jnp
+from jaxtyping import Array, Float
+
+from intern_jax.mesh.layout import MeshConfig
+from intern_jax.mesh.pipeline import run_pipeline
+from intern_jax.mesh.weights import WorkingWeight, is_working, one_layer
+
+# Takes activations, the weights and the index that `fetch` takes, and the per-row context, which has no gradient.
+type ApplyLayer = Callable[[Array, Any, int | Array | None, Any], Array]
+
+
+def run_layers(
+    apply_layer: ApplyLayer, x: Float[Array, "rows own width"], stack: Any, context: Any, layout: MeshConfig, scan: bool
+) -> Float[Array, "own_rows own width"]:
+    """`stack` is a pytree of stacked `WorkingWeight`s."""
+    weights, tree = jax.tree.flatten(stack, is_leaf=is_working)
+    layers = len(weights[0].value)
+
+    def run_chunk(x: Array, first: int | Array, count: int, context: Any) -> Array:
+        if scan and count > 1:
+            return lax.scan(lambda x, i: (apply_layer(x, stack, first + i, context), None), x, jnp.arange(count))[0]
+        for i in range(count):
+            x = apply_layer(x, stack, first + i, context)
+        return x
+
+    if layout.pipeline > 1:
+        return run_pipeline(run_chunk, x, context, layers, layout)
+    if scan and any(weight.each_use.scatter or weight.each_use.total for weight in weights):
+        return _overlapped(
+            lambda x, arrays, rows: apply_layer(x, tree.unflatten(arrays), None, rows), x, weights, context
+        )
+    return run_chunk(x, 0, layers, context)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Known:
+    """Stands in for a saved value that the backward pass gets another way: a weight, or a part of the context."""
+
+    position: int
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _overlapped(layer: Callable, x: Array, weights: list[WorkingWeight], context: Any) -> Array:
+    return _forward(layer, x, weights, context)[0]
+
+
+def _forward(layer: Callable, x: Array, weights: list[WorkingWeight], context: Any) -> tuple[Array, Any]:
+    def visit(carry: Any, index: Array) -> tuple[Any, Any]:
+        x, gathered = carry
+        arrays = _arrays(weights, index, gathered)
+        x, pullback = jax.vjp(lambda x, arrays: layer(x, arrays, context), x, arrays)
+        known = {id(leaf): _Known(position) for position, leaf in enumerate(jax.tree.leaves((arrays, context)))}
+        # Past the end, the index is clamped: the last layer's weights arrive again, for the backward pass.
+        return (x, _gather(weights, index + 1)), jax.tree.map(lambda leaf: known.get(id(leaf), leaf), pullback)
+
+    (x, gathered), pullbacks = lax.scan(visit, (x, _gather(weights, 0)), jnp.arange(len(weights[0].value)))
+    return x, (weights, context, gathered, pullbacks)
+
+
+def _backward(layer: Callable, saved: Any, d_x: Array) -> tuple[Array, list[WorkingWeight], None]:
+    weights, context, gathered, pullbacks = saved
+
+    def store(sinks: list[Array], gradients: list[Array], index: int | Array) -> list[Array]:
+        return [
+            lax.dynamic_update_index_in_dim(sink, weight.each_use.of_gradient(gradient), index, 0)
+            for weight, sink, gradient in zip(weights, sinks, gradients, strict=True)
+        ]
+
+    def visit(carry: Any, step: Any) -> tuple[Any, None]:
+        (d_x, gathered, waiting, sinks), (index, pullback) = carry, step
+        known = jax.tree.leaves((_arrays(weights, index, gathered), context))
+        pullback = jax.tree.map(
+            lambda leaf: known[leaf.position] if isinstance(leaf, _Known) else leaf,
+            pullback,
+            is_leaf=lambda node: isinstance(node, _Known),
+        )
+        d_x, gradients = pullback(d_x)
+        # The first visit stores zeros in the last layer's place, and the second overwrites them.
+        return (d_x, _gather(weights, index - 1), gradients, store(sinks, waiting, index + 1)), None
+
+    waiting = [jnp.zeros_like(array) for array in _arrays(weights, 0, gathered)]
+    start = d_x, gathered, waiting, [jnp.zeros_like(weight.sink) for weight in weights]
+    (d_x, _, waiting, sinks), _ = lax.scan(visit, start, (jnp.arange(len(weights[0].value)), pullbacks), reverse=True)
+    gradients = zip(weights, store(sinks, waiting, 0), strict=True)
+    return d_x, [dataclasses.replace(weight, value=None, sink=sink) for weight, sink in gradients], None  # type: ignore[arg-type]
+
+
+_overlapped.defvjp(_forward, _backward)
+
+
+def _gather(weights: list[WorkingWeight], index: int | Array) -> list[Array | None]:
+    """Only the weights that have to travel: carrying the others from one visit to the next would copy them."""
+    return [w.each_use.of_weight(one_layer(w.value, index)) if w.each_use.gather else None for w in weights]
+
+
+def _arrays(weights: list[WorkingWeight], index: int | Array, gathered: list[Array | None]) -> list[Array]:
+    return [one_layer(w.value, index) if array is None else array for w, array in zip(weights, gathered, strict=True)]
