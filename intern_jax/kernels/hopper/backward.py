@@ -241,4 +241,4 @@ def _key_value_kernel(
         key, value, _ = mine()
         write((d_key * scale, key, d_keys.at[row, rows, kv_head]), (d_value, value, d_values.at[row, rows, kv_head]))
 
-    specialise(produce, consume, turns)
+    specialise(produce, consume, turns, producer_registers=40)

@@ -17,8 +17,7 @@ type Ref = Any
 type Index = Array | int
 
 LOG2_E = math.log2(math.e)
-# Each of the three warpgroups starts with 168 registers a thread, and they must not ask for more in all.
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
+LAUNCH_REGISTERS = 168  # What each thread of three warpgroups starts with.
 
 
 class Queue(NamedTuple):
@@ -101,15 +100,19 @@ def in_turn(turns: Ref | None, consumer: Index) -> Iterator[None]:
         plgpu.barrier_arrive(turns.at[1 - consumer])
 
 
-def specialise(produce: Callable[[], None], consume: Callable[[], None], turns: Ref | None) -> None:
+def specialise(
+    produce: Callable[[], None], consume: Callable[[], None], turns: Ref | None, producer_registers: int = 24
+) -> None:
+    """Runs each warpgroup's role. The consumers share the registers that the producer gives up."""
     warpgroup = lax.axis_index("warpgroup")
+    consumer_registers = LAUNCH_REGISTERS + (LAUNCH_REGISTERS - producer_registers) // CONSUMERS
 
     def producer() -> None:
-        plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
+        plgpu.set_max_registers(producer_registers, action="decrease")
         produce()
 
     def consumer() -> None:
-        plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
+        plgpu.set_max_registers(consumer_registers, action="increase")
         if turns is not None:
             pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
         consume()
