@@ -39,13 +39,13 @@ def output_loss(
 
 def _tile(hidden: Array, head: Array, targets: Array) -> tuple[Float[Array, " tokens"], Float[Array, "tokens own"]]:
     """The losses, and their gradients with respect to this device's logits."""
-    logits = jnp.einsum("tw,vw->tv", hidden, head).astype(jnp.float32)
-    is_target = jnp.arange(len(head)) == targets[:, None] - lax.axis_index(TENSOR) * len(head)
-    shifted = logits - lax.pmax(logits.max(axis=1, keepdims=True), in_use(TENSOR))
-    mass, target = lax.psum(
-        (jnp.exp(shifted).sum(axis=1), jnp.where(is_target, shifted, 0).sum(axis=1)), in_use(TENSOR)
-    )
-    return jnp.log(mass) - target, jnp.exp(shifted) / mass[:, None] - is_target
+    logits = jnp.einsum("tw,vw->tv", hidden, head)
+    local = targets[:, None] - lax.axis_index(TENSOR) * len(head)
+    target = jnp.take_along_axis(logits, local, axis=1, mode="fill", fill_value=0, wrap_negative_indices=False)
+    peak = lax.pmax(logits.max(axis=1, keepdims=True).astype(jnp.float32), in_use(TENSOR))
+    shares = jnp.exp(logits - peak)
+    mass, target = lax.psum((shares.sum(axis=1, keepdims=True), target.astype(jnp.float32)), in_use(TENSOR))
+    return (jnp.log(mass) + (peak - target))[:, 0], shares * (1 / mass) - (jnp.arange(len(head)) == local)
 
 
 def _share(losses: Array, weights: Array) -> Array:
