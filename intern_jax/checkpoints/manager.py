@@ -2,42 +2,59 @@
 
 import concurrent.futures
 import contextlib
-import itertools
+import functools
+import logging
+import re
+import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
-from etils import epath
 
 from intern_jax.checkpoints import saved
+from intern_jax.checkpoints.directory import CheckpointDirectory, write_whole
 from intern_jax.checkpoints.saved import Checkpoint, DamagedCheckpoint
 from intern_jax.errors import UserError
-from intern_jax.files.atomic import atomic_file
-from intern_jax.mesh.hosts import from_all_hosts, is_first_host, on_first_host
+from intern_jax.mesh.hosts import highest_on_any_host, is_first_host, on_first_host
+
+# How long a network file system may take to show one host's new file to another.
+_VISIBLE_SECONDS = 60
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded|File too large")
 
 
 class CheckpointManager:
-    """All hosts call each method together. `retained` picks the steps to keep from those that exist."""
+    """All hosts call each method together."""
 
-    def __init__(self, directory: epath.Path, retained: Callable[[list[int]], set[int]]) -> None:
-        self.directory, self._retained = directory, retained
+    def __init__(self, directory: CheckpointDirectory) -> None:
+        self.directory, self._steps = directory.path, directory
         self._writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), timeout_secs=3600)
         self._background = concurrent.futures.ThreadPoolExecutor(1)
         self._saving: concurrent.futures.Future | None = None
+        _report_failures_once()
+        on_first_host(directory.refuse_if_foreign)
+
+    def claim(self) -> None:
+        """Call before the first save. On disks of their own, hosts would each write a useless part."""
+        on_first_host(self._steps.claim)
+        deadline = time.monotonic() + _VISIBLE_SECONDS
+        while not (visible := self._steps.owner_file.exists()) and time.monotonic() < deadline:
+            time.sleep(1)
+        if highest_on_any_host(not visible):
+            raise UserError(f"not every host sees {self.directory}: put it on a file system that they all share")
 
     def steps(self) -> list[int]:
         self.wait()
         return on_first_host(lambda: saved.complete_steps(self.directory))
 
-    def save(self, step: int, state: Any, record: dict[str, Any]) -> None:
-        """Returns once the arrays are off the devices."""
+    def save(self, step: int, state: Any, record: dict[str, Any], retained: Callable[[list[int]], set[int]]) -> None:
+        """Returns once the arrays are off the devices. When they are stored, `retained` picks the steps to keep."""
         self.wait()
-        folder = self.directory / str(step)
-        text = saved.record_text(record, jax.tree.map(int, jax.device_get(saved.checksums(state))))
-        with self._reporting_failure(folder):
-            self._writer.save(folder / saved.ARRAYS, ocp.args.PyTreeSave(state))
-        self._saving = self._background.submit(self._finish, folder, text)
+        checksums = saved.checksums(state)
+        with self._reporting_failure(step):
+            self._writer.save(self.directory / str(step) / saved.ARRAYS, ocp.args.PyTreeSave(state))
+        self._saving = self._background.submit(self._finish, step, record, checksums, retained)
 
     def check(self) -> None:
         """Raises the error of a save that failed in the background."""
@@ -59,6 +76,8 @@ class CheckpointManager:
             try:
                 with _on_all_hosts_or_none(checkpoint):
                     abstract = abstract_for(checkpoint.record)
+                    if is_first_host():
+                        checkpoint.verify_files()
                 with _on_all_hosts_or_none(checkpoint):
                     state = checkpoint.restore(abstract)
                 checkpoint.verify(state)
@@ -67,7 +86,7 @@ class CheckpointManager:
                 continue
             # Only now: when no checkpoint can be read, the fault is more likely the disk's or the network's.
             for bad_step, cause in damaged.items():
-                place = on_first_host(lambda bad_step=bad_step: self._set_aside(bad_step))  # type: ignore[misc]
+                place = on_first_host(functools.partial(self._steps.set_aside, bad_step))
                 report(f"{cause}; moved it to {place}, and resuming from step {step}")
             return checkpoint.record, state
         if damaged:
@@ -77,53 +96,53 @@ class CheckpointManager:
         return None
 
     def discard_after(self, step: int) -> None:
-        """Removes later checkpoints, and saves that never finished."""
-
-        def discard() -> None:
-            complete = saved.complete_steps(self.directory)
-            folders = self.directory.iterdir() if self.directory.exists() else ()
-            for number in sorted((int(folder.name) for folder in folders if folder.name.isdecimal()), reverse=True):
-                if number > step or number not in complete:
-                    self._remove(number)
-
         self.wait()
-        on_first_host(discard)
+        on_first_host(lambda: self._steps.discard_after(step))
 
-    def _finish(self, folder: epath.Path, text: str) -> None:
-        with self._reporting_failure(folder):
+    def amend(self, step: int, changes: dict[str, Any]) -> None:
+        """Changes a checkpoint's record, and nothing else."""
+
+        def amend() -> None:
+            folder = self.directory / str(step)
+            write_whole(folder / saved.RECORD, saved.record_text(Checkpoint(folder).record | changes))
+
+        on_first_host(amend)
+
+    def _finish(
+        self, step: int, record: dict[str, Any], checksums: Any, retained: Callable[[list[int]], set[int]]
+    ) -> None:
+        folder = self.directory / str(step)
+        with self._reporting_failure(step):
             self._writer.wait_until_finished()
             if not is_first_host():
                 return
-            if "://" in str(folder):
-                (folder / saved.RECORD).write_text(text)  # An object appears whole.
-            else:
-                with atomic_file(str(folder / saved.RECORD)) as file:
-                    file.write_text(text)
+            checks = {"checksums": jax.tree.map(int, checksums), "files": saved.file_checks(folder)}
+            write_whole(folder / saved.RECORD, saved.record_text(record | checks))
         steps = saved.complete_steps(self.directory)
-        for step in set(steps) - self._retained(steps):
-            self._remove(step)
-
-    def _remove(self, step: int) -> None:
-        folder = self.directory / str(step)
-        # The record goes first, so that a half-removed checkpoint does not pass for a whole one.
-        (folder / saved.RECORD).unlink(missing_ok=True)
-        folder.rmtree(missing_ok=True)
-
-    def _set_aside(self, step: int) -> str:
-        places = (self.directory / f"{step}.damaged{'' if n == 1 else n}" for n in itertools.count(1))
-        place = next(place for place in places if not place.exists())
-        (self.directory / str(step)).rename(place)
-        return str(place)
+        for old_step in set(steps) - retained(steps):
+            self._steps.remove(old_step)
 
     @contextlib.contextmanager
-    def _reporting_failure(self, folder: epath.Path) -> Iterator[None]:
+    def _reporting_failure(self, step: int) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            cause = "No space left on device" if "No space left" in str(error) else str(error).partition("\n")[0][:200]
+            full = _FULL_DISK.search(str(error))
+            cause = full[0] if full else str(error).partition("\n")[0][:200]
+            if is_first_host() and step not in saved.complete_steps(self.directory):
+                with contextlib.suppress(OSError):
+                    self._steps.remove(step)  # It holds the room that reporting and restarting need.
             raise UserError(
-                f"cannot save {folder} ({cause}). Earlier checkpoints are intact: fix it and rerun"
+                f"cannot save {self.directory / str(step)} ({cause}). Earlier checkpoints are intact: fix it and rerun"
             ) from None
+
+
+@functools.cache
+def _report_failures_once() -> None:
+    """Orbax logs each failure that it raises, and TensorStore adds a traceback for each write that it abandons."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    hook = sys.unraisablehook
+    sys.unraisablehook = lambda error: None if str(error.exc_value) == "Event loop is closed" else hook(error)
 
 
 @contextlib.contextmanager
@@ -134,5 +153,5 @@ def _on_all_hosts_or_none(checkpoint: Checkpoint) -> Iterator[None]:
         yield
     except DamagedCheckpoint as error:
         damage = error
-    if any(from_all_hosts(damage is not None)):
+    if highest_on_any_host(damage is not None):
         raise damage or DamagedCheckpoint(checkpoint.folder, "another host could not read its part")

@@ -1,8 +1,10 @@
 """One of our own checkpoints: arrays that Orbax wrote, and a record that describes and checks them."""
 
+import concurrent.futures
 import functools
 import hashlib
 import json
+import re
 from typing import Any
 
 import jax
@@ -17,6 +19,8 @@ FORMAT_VERSION = 1
 # Written last: a folder without it is a save that never finished.
 RECORD = "record.json"
 ARRAYS = "state"
+# Larger files hold array data, which is checked on the devices, without a second reading.
+_HASHED_BYTES = 1 << 20
 
 
 class DamagedCheckpoint(UserError):
@@ -25,8 +29,8 @@ class DamagedCheckpoint(UserError):
         super().__init__(f"the checkpoint {folder} is damaged or unreadable: {first_line[:200]}")
 
 
-def record_text(record: dict[str, Any], checksums: Any) -> str:
-    content = record | {"version": FORMAT_VERSION, "checksums": checksums}
+def record_text(record: dict[str, Any]) -> str:
+    content = record | {"version": FORMAT_VERSION}
     return json.dumps({"sha256": _digest(content), "content": content}, indent=1)
 
 
@@ -42,6 +46,12 @@ def checksums(state: Any) -> Any:
         return jnp.sum(lax.bitcast_convert_type(array, jnp.uint32) * (2 * index + 1), dtype=jnp.uint32)
 
     return jax.tree.map(checksum, state)
+
+
+def file_checks(folder: epath.Path) -> dict[str, str]:
+    """For each file that Orbax wrote, its hash or, if it is large, its size."""
+    files = [parent / name for parent, _, names in (folder / ARRAYS).walk() for name in names]
+    return dict(zip((str(file.relative_to(folder)) for file in files), _file_checks(files), strict=True))
 
 
 class Checkpoint:
@@ -61,13 +71,23 @@ class Checkpoint:
             raise UserError(f"{self.folder} has format version {record['version']}: upgrade intern_jax to read it")
         return record
 
+    def verify_files(self) -> None:
+        expected = self.record["files"]
+        try:
+            found = _file_checks([self.folder / name for name in expected])
+        except OSError as error:
+            raise DamagedCheckpoint(self.folder, error) from None
+        for name, check in zip(expected, found, strict=True):
+            if check != expected[name]:
+                raise DamagedCheckpoint(self.folder, f"{name} has been cut short or changed")
+
     def restore(self, abstract: Any) -> Any:
         """The arrays that `abstract` names, which may be only some, with its shardings."""
         arguments = ocp.checkpoint_utils.construct_restore_args(abstract)
         try:
-            with ocp.PyTreeCheckpointer() as reader:
-                request = ocp.args.PyTreeRestore(abstract, restore_args=arguments, partial_restore=True)
-                state = reader.restore(self.folder / ARRAYS, request)
+            # A Checkpointer would end with a barrier, which a host that meets damage never reaches.
+            request = ocp.args.PyTreeRestore(abstract, restore_args=arguments, partial_restore=True)
+            state = ocp.PyTreeCheckpointHandler().restore(self.folder / ARRAYS, args=request)
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax and TensorStore raise plain Exceptions, among others.
@@ -84,9 +104,25 @@ class Checkpoint:
                 raise DamagedCheckpoint(self.folder, f"{_name(path)} does not match its checksum")
 
 
-def complete_steps(directory: epath.Path) -> list[int]:
+def step_numbers(directory: epath.Path) -> list[int]:
     folders = directory.iterdir() if directory.exists() else ()
-    return sorted(int(folder.name) for folder in folders if folder.name.isdecimal() and (folder / RECORD).exists())
+    return sorted(
+        int(folder.name) for folder in folders if re.fullmatch("[1-9][0-9]*", folder.name) and folder.is_dir()
+    )
+
+
+def complete_steps(directory: epath.Path) -> list[int]:
+    return [step for step in step_numbers(directory) if (directory / str(step) / RECORD).exists()]
+
+
+def _file_checks(files: list[epath.Path]) -> list[str]:
+    def check(file: epath.Path) -> str:
+        size = file.stat().length
+        return f"{size} bytes" if size > _HASHED_BYTES else hashlib.sha256(file.read_bytes()).hexdigest()
+
+    # Each host leaves a few files, and remote storage is slow to open one.
+    with concurrent.futures.ThreadPoolExecutor(16) as pool:
+        return list(pool.map(check, files))
 
 
 def _name(path: Any) -> str:

@@ -1,7 +1,11 @@
 """Starting JAX on one host or many, and what hosts have to agree on."""
 
+import faulthandler
+import glob
 import json
+import logging
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from intern_jax.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,31 +29,81 @@ class Cluster:
     process_id: int | None = None
 
 
+@dataclass(frozen=True)
+class _Launch:
+    launcher: str  # JAX's name for it
+    tasks: int
+    task: int
+    node_tasks: int
+    node_task: int
+
+
 def join_cluster(cluster: Cluster, timeout_seconds: float) -> None:
     """Call before anything uses JAX. A process that is silent for `timeout_seconds` ends all the others."""
     given = [value is not None for value in vars(cluster).values()]
-    # Only `srun` sets the step's variables: a batch script that has many tasks but runs one process has no cluster.
-    launched = max(int(os.environ.get(name, 1)) for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")) > 1
-    if not launched and not any(given):
+    launch = _launch() or _Launch("deactivate", 1, 0, 1, 0)
+    if launch.tasks == 1 and not any(given):
         return
-    if not launched and not all(given):
+    if launch.tasks == 1 and not all(given):
         raise UserError("outside Slurm and Open MPI, give all of --coordinator, --num_processes and --process_id")
+    count = launch.tasks if cluster.num_processes is None else cluster.num_processes
+    index = launch.task if cluster.process_id is None else cluster.process_id
+    if not 0 <= index < count:
+        raise UserError(f"--process_id is {index} and --num_processes is {count}: number the processes from 0")
+    if cluster.coordinator is not None and not re.fullmatch(r"[^/\s]+:\d{1,5}", cluster.coordinator):
+        raise UserError(f"--coordinator is {cluster.coordinator!r}: give the HOST:PORT of process 0")
     # That service would swallow SIGTERM, which the training loop handles.
     jax.config.update("jax_enable_preemption_service", False)
+    # JAX aborts when another process falls silent, which can be while the watchdog is paused.
+    faulthandler.enable(2)
     # By default the coordinator listens on every interface, even when it is named by a loopback address.
     loopback = (cluster.coordinator or "").startswith(("127.", "localhost:", "[::1]:"))
+    gpus = _own_gpus(launch)
+    if index == 0:
+        logger.info("Waiting for all %d processes to start", count)
     try:
         jax.distributed.initialize(
             cluster.coordinator,
-            cluster.num_processes,
-            cluster.process_id,
+            count,
+            index,
+            gpus,
+            cluster_detection_method=launch.launcher,
             coordinator_bind_address=cluster.coordinator if loopback else None,
             heartbeat_timeout_seconds=max(1, int(timeout_seconds)),
         )
-    except (ValueError, IndexError) as error:
-        raise UserError(
-            f"cannot join the cluster with --coordinator=HOST:PORT {cluster.coordinator}: {error}"
-        ) from None
+    except jax.errors.JaxRuntimeError:
+        raise
+    except (ValueError, RuntimeError) as error:  # Open MPI 5 does not tell its tasks where the first one runs.
+        raise UserError(f"cannot find process 0 ({error}): give its address as --coordinator=HOST:PORT") from None
+    if jax.default_backend() == "cpu":
+        # On CPUs only process 0 finds a program there, and its collectives then deadlock with those compiled anew.
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _launch() -> _Launch | None:
+    """Open MPI comes first, because it can run inside a Slurm step."""
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:
+        names = "SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK"
+        return _Launch("ompi", *(int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in names))
+    # Only `srun` sets the step's variables: a batch script that has many tasks but runs one process has no cluster.
+    if "SLURM_STEP_NUM_TASKS" in os.environ:
+        names = "STEP_NUM_TASKS", "PROCID", "STEP_NUM_NODES", "LOCALID"
+        tasks, task, nodes, node_task = (int(os.environ[f"SLURM_{name}"]) for name in names)
+        return _Launch("slurm", tasks, task, -(-tasks // nodes), node_task)
+    return None
+
+
+def _own_gpus(launch: _Launch) -> list[int] | None:
+    """Empty for all that the task sees. Left to itself, JAX takes one GPU a task and leaves the others idle."""
+    if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = len(glob.glob("/dev/nvidia[0-9]*") if visible is None else visible.split(","))
+    if launch.node_tasks == 1 or gpus <= 1 or "SLURM_GPUS_PER_TASK" in os.environ:
+        return []
+    if gpus != launch.node_tasks:
+        raise UserError(f"this node has {gpus} GPUs and {launch.node_tasks} tasks: start one task a GPU, or one a node")
+    return [launch.node_task]
 
 
 def is_first_host() -> bool:
@@ -73,9 +129,17 @@ def on_first_host(decide: Callable[[], Any]) -> Any:
     return reply["answer"]
 
 
-def from_all_hosts(value: Any) -> list[Any]:
-    """Each host's small array, in the hosts' order."""
-    return list(multihost_utils.process_allgather(np.asarray(value))) if jax.process_count() > 1 else [value]
+def highest_on_any_host(value: int) -> Any:
+    """Returns at once. Reading the answer waits for all hosts."""
+    if jax.process_count() == 1:
+        return value
+    everywhere = jax.sharding.Mesh(np.array(jax.devices()), "devices")
+    sharding = NamedSharding(everywhere, PartitionSpec("devices"))
+    return jax.make_array_from_callback((everywhere.size,), sharding, lambda _: np.array([value], np.int32)).max()
+
+
+def wait_for_all_hosts() -> None:
+    jax.block_until_ready(highest_on_any_host(0))
 
 
 def read_own_rows[Rows](take: Callable[[np.ndarray], Rows], indices: np.ndarray, sharding: NamedSharding) -> Rows:

@@ -76,7 +76,7 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class RecoveryConfig:
-    spike_threshold: float = 0.25  # a loss this far above the recent median, as a share of it, is a spike
+    spike_threshold: float = 0.25  # a loss this far above the recent upper quartile, as a share of it, is a spike
     spike_steps: int = 20  # a spike that lasts this long is rolled back; 0: never
     max_rollbacks: int = 5
     hang_seconds: float = 600  # 0: no watchdog

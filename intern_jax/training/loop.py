@@ -15,19 +15,20 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from intern_jax.checkpoints.directory import CheckpointDirectory
 from intern_jax.checkpoints.manager import CheckpointManager
 from intern_jax.checkpoints.workdir import Workdir
 from intern_jax.data.prefetch import prefetched
 from intern_jax.errors import UserError
-from intern_jax.mesh.hosts import is_first_host
+from intern_jax.mesh.hosts import is_first_host, wait_for_all_hosts
 from intern_jax.settings import differences
 from intern_jax.training.alerts import Alerts
 from intern_jax.training.config import TrainConfig
-from intern_jax.training.metrics import Line, MetricsLog
+from intern_jax.training.metrics import Line, MetricsLog, open_metrics
 from intern_jax.training.progress import Progress
 from intern_jax.training.reporting import Speedometer, show
 from intern_jax.training.row_plan import RowPlan
-from intern_jax.training.stopping import stop_requests
+from intern_jax.training.stopping import Stop, stop_requests
 from intern_jax.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -65,9 +66,11 @@ class Loop:
         self.phases, self.config, self.resolved, self.workdir = phases, config, resolved, workdir
         self.alerts = Alerts(workdir, config.recovery.webhook)
         self.watchdog = Watchdog(config.recovery.hang_seconds, lambda text: self.alerts.send("hang", text))
-        self.checkpoints = CheckpointManager(workdir.checkpoints(config.checkpoint.directory), self._retained)
+        directory = CheckpointDirectory(workdir.checkpoints(config.checkpoint.directory), workdir.path)
+        self.checkpoints = CheckpointManager(directory)
         self.progress, self.state = Progress(), None
         self._log: MetricsLog | None = None
+        self._was_finite = True
 
     def run(self, on_start: Callable[[], None]) -> bool:
         """Returns whether the run is complete. `on_start` is called once the config is known to fit the run."""
@@ -76,41 +79,46 @@ class Loop:
             logger.info("%s has already reached step %d: raise `steps` to go on", self.workdir.path, self.progress.step)
             return True
         on_start()
+        self.checkpoints.claim()
         with stop_requests(self.workdir.stop_file) as poll:
             try:
-                while not self._run_phase(poll) and self.progress.step < self.config.steps:
+                while not (stop := self._run_phase(poll)) and self.progress.step < self.config.steps:
                     self._restore()
                 self.checkpoints.wait()
             except Exception as error:
                 self.alerts.send("crash", f"failed after step {self.progress.step}: {error}"[:500])
-                with contextlib.suppress(UserError):
+                # A save in flight may yet finish, unless it waits for a dead host.
+                with self.watchdog.watching(), contextlib.suppress(Exception):
                     self.checkpoints.wait()
                 raise
-        if is_first_host():
-            self.workdir.stop_file.unlink(missing_ok=True)
-        if self.progress.step < self.config.steps:
-            self.alerts.send("stop", f"stopped on request at step {self.progress.step}; the same command resumes")
-        return self.progress.step == self.config.steps
+            if (step := self.progress.step) == self.config.steps:
+                self.alerts.send("finish", f"Finished at step {step}", step=step)
+            else:
+                text = f"Stopped on request at step {step}: the same command resumes"
+                self.alerts.send("stop", text, step=step, cause=stop.name.lower())
+            if is_first_host() and stop == Stop.FILE:
+                self.workdir.stop_file.unlink(missing_ok=True)
+        return step == self.config.steps
 
-    def _run_phase(self, poll: Callable[[], Any]) -> bool:
-        """Runs to the end of the current phase, or to a rollback. Returns whether a stop was requested."""
+    def _run_phase(self, poll: Callable[[], Any]) -> Stop:
+        """Runs to the end of the current phase, to a rollback, or to a request to stop."""
         phase, config, first = self._phase_at(self.progress.step), self.config, self.progress.step
         if first == phase.steps.start:
-            self.progress.recent_losses, self.progress.bad_steps = [], 0
+            self.progress.recent_losses, self.progress.spike = [], []
         skipped, steps = self.progress.skipped.get(phase.name, ()), range(first, phase.steps.stop)
         self.checkpoints.discard_after(first)
         phase.compile()
         # The host reads a step's results only after it has queued the next, so the devices never wait for it.
         unread: collections.deque[tuple[Metrics, Any]] = collections.deque()
-        stopping, speedometer = False, Speedometer(phase.peak_flops)
 
         with contextlib.ExitStack() as stack:
             if is_first_host():
-                self._log = MetricsLog(self.workdir, first, config.wandb_project, self.resolved)
-                stack.callback(self._log.close)
+                self._log = stack.enter_context(open_metrics(self.workdir, first, config.wandb_project, self.resolved))
             batches = stack.enter_context(prefetched(lambda s: phase.batch(phase.plan.indices(s, skipped)), steps))
             trace = stack.enter_context(contextlib.ExitStack())
+            wait_for_all_hosts()  # Or a host that compiled sooner would take the others for hung.
             stack.enter_context(self.watchdog.watching())
+            stop, speedometer = Stop.NONE, Speedometer(phase.peak_flops)
             for step, batch in zip(steps, batches, strict=True):
                 self._profile(trace, step - first)
                 self.state, metrics = phase.step(self.state, batch, step)
@@ -118,33 +126,33 @@ class Loop:
                 is_last = step + 1 == steps.stop
                 validating = is_last or _is_due(step + 1, config.validation.every)
                 saving = is_last or _is_due(step + 1, config.checkpoint.every)
-                while len(unread) > (0 if validating or saving or stopping else 1):
+                while len(unread) > (0 if validating or saving or stop else 1):
                     metrics, requested = jax.device_get(unread.popleft())
-                    stopping |= bool(requested)
+                    stop = max(stop, Stop(int(requested)))
                     self._record(phase, metrics, speedometer, validating=validating and not unread)
-                    if 0 < config.recovery.spike_steps <= self.progress.bad_steps:
+                    if 0 < config.recovery.spike_steps <= len(self.progress.spike):
                         stack.close()
                         self._roll_back(phase)
-                        return False
-                # Weights from the middle of a spike would only push out the checkpoints that can undo it.
-                suspect = config.recovery.spike_steps and self.progress.bad_steps
-                if is_last or stopping or (saving and not suspect):
+                        return Stop.NONE
+                if saving or stop:
                     self._save(phase)
                     speedometer.start()
-                if stopping:
-                    return True
-        return False
+                if stop:
+                    break
+        return stop
 
     def _record(self, phase: Phase, metrics: Metrics, speedometer: Speedometer, validating: bool) -> None:
         self.watchdog.beat()
         self.checkpoints.check()
         progress, loss, norm = self.progress, float(metrics["loss"]), float(metrics["gradient_norm"])
-        progress.observe(loss, math.isfinite(loss + norm), self.config.recovery.spike_threshold)
+        progress.observe(loss if math.isfinite(loss + norm) else None, self.config.recovery)
+        if self._was_finite and not math.isfinite(norm):
+            text = f"step {progress.step}: the gradient is not finite, so it was not applied"
+            self.alerts.send("non_finite", text, step=progress.step)
+        self._was_finite = math.isfinite(norm)
         tokens, flops = phase.work(metrics)
         progress.tokens += round(tokens)
         speedometer.count_step(tokens, flops)
-        if not math.isfinite(norm) and progress.bad_steps == 1:
-            self.alerts.send("non_finite", f"step {progress.step}: the gradient is not finite, so it was not applied")
         if not validating and not _is_due(progress.step, self.config.log_every):
             return
         cursor = phase.plan.cursor(progress.step, progress.skipped.get(phase.name, ()))
@@ -158,15 +166,17 @@ class Loop:
         show(line, self.config.steps)
 
     def _save(self, phase: Phase) -> None:
+        progress = self.progress
+        record = {"progress": dataclasses.asdict(progress), "identity": self._identity(progress.step)}
+        # Weights from the middle of a spike must not push out the checkpoints that can undo it.
+        retained = set if progress.spike else self._retained
         with self.watchdog.paused():
             if self._log:
                 self._log.sync()
-            record = {"progress": dataclasses.asdict(self.progress), "identity": self._identity(self.progress.step)}
-            self.checkpoints.save(self.progress.step, self.state, phase.description | record)
+            self.checkpoints.save(progress.step, self.state, phase.description | record, retained)
+            wait_for_all_hosts()
 
     def _restore(self) -> None:
-        """A rollback's decisions outlive it, since the checkpoint that it returns to is older than they are."""
-
         def abstract_for(record: dict[str, Any]) -> State:
             step = record["progress"]["step"]
             if changes := differences(record["identity"], self._identity(step)):
@@ -181,22 +191,25 @@ class Loop:
             logger.info("Restored the checkpoint of step %d", self.progress.step)
         else:
             self.progress, self.state = Progress(), self.phases[0].initial_state()
+        # A rollback's decisions are newer than the checkpoint that it returns to. Written there, they outlive a crash.
         if before.rollbacks > self.progress.rollbacks:
             self.progress.rollbacks, self.progress.skipped = before.rollbacks, before.skipped
+            if found:
+                self.checkpoints.amend(self.progress.step, {"progress": dataclasses.asdict(self.progress)})
 
     def _roll_back(self, phase: Phase) -> None:
         """Skips the data of the spike and of as many steps before it, because the cause precedes the effect."""
         progress, recovery = self.progress, self.config.recovery
-        onset = progress.step - progress.bad_steps
+        onset = progress.step - len(progress.spike)
         spike = f"the loss has been high or not finite since step {onset + 1}"
         if progress.rollbacks >= recovery.max_rollbacks:
             raise UserError(
-                f"{spike}, after {progress.rollbacks} rollbacks: check the data and the learning rate, "
-                "or raise recovery.max_rollbacks"
+                f"{spike}, after {progress.rollbacks} rollbacks: lower the learning rate or check the data, "
+                "then raise recovery.max_rollbacks"
             )
-        earlier = [step for step in self.checkpoints.steps() if phase.steps.start <= step <= onset]
+        stored = [step for step in self.checkpoints.steps() if step >= phase.steps.start]
         safe = onset - recovery.spike_steps
-        target = max((step for step in earlier if step <= safe), default=min(earlier, default=0))
+        target = max((step for step in stored if step <= safe), default=min(stored, default=phase.steps.start))
         suspects = range(max(target, safe), progress.step)
         skipped = progress.skipped[phase.name] = phase.plan.skipping(suspects, progress.skipped.get(phase.name, ()))
         progress.rollbacks += 1
@@ -211,6 +224,7 @@ class Loop:
             jax.block_until_ready(self.state)
             with self.watchdog.paused():
                 trace.close()
+                wait_for_all_hosts()
 
     def _retained(self, steps: list[int]) -> set[int]:
         rule, phase_ends = self.config.checkpoint, {phase.steps.stop for phase in self.phases}

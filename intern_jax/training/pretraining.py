@@ -96,6 +96,9 @@ def _claimed(workdir: Workdir, config: TrainConfig) -> Iterator[None]:
         was = before["checkpoint"]["directory"] if before else ""
         if was != _checkpoint_setting(config) and complete_steps(workdir.checkpoints(was)):
             raise UserError(f"the run in {workdir.path} has checkpoint.directory={was!r}: keep it, or move them")
+        lost = workdir.metrics.exists() and not workdir.checkpoints(was).exists()
+        if lost and not complete_steps(workdir.checkpoints(config.checkpoint.directory)):
+            raise UserError(f"{workdir.checkpoints(was)} is gone: bring it back, or start afresh in a new --workdir")
 
     try:
         on_first_host(claim)

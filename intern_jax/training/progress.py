@@ -4,9 +4,11 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
+from intern_jax.training.config import RecoveryConfig
 from intern_jax.training.row_plan import Skipped
 
 _RECENT_STEPS = 50
+_STEPS_TO_JUDGE_BY = 10
 
 
 @dataclass
@@ -15,15 +17,21 @@ class Progress:
     tokens: int = 0
     skipped: dict[str, Skipped] = field(default_factory=dict)  # by phase
     rollbacks: int = 0
-    recent_losses: list[float] = field(default_factory=list)  # of this phase's last good steps
-    bad_steps: int = 0  # in a row, up to now
+    recent_losses: list[float] = field(default_factory=list)  # of this phase, before `spike`
+    spike: list[float | None] = field(default_factory=list)  # the bad steps in a row up to now; None: not finite
 
-    def observe(self, loss: float, finite: bool, threshold: float) -> None:
-        """A step is bad if it is not finite or its loss is a spike. Bad steps do not raise the bar."""
+    def observe(self, loss: float | None, recovery: RecoveryConfig) -> None:
+        """A spike joins the recent losses once it is over: leaving out the high ones would sink the bar."""
         self.step += 1
-        usual = statistics.median(self.recent_losses) if self.recent_losses else math.inf
+        self.spike.append(loss)
+        if not recovery.spike_steps or (loss is not None and loss <= self._bar(recovery.spike_threshold)):
+            finite = [value for value in self.spike if value is not None]
+            self.recent_losses, self.spike = (self.recent_losses + finite)[-_RECENT_STEPS:], []
+
+    def _bar(self, threshold: float) -> float:
+        if len(self.recent_losses) < _STEPS_TO_JUDGE_BY:
+            return math.inf
+        # However noisy a run is, only a quarter of its steps pass the upper quartile.
+        usual = statistics.quantiles(self.recent_losses, method="inclusive")[-1]
         # Near zero, ordinary noise is a large share of the loss.
-        if not finite or loss > usual + threshold * max(abs(usual), 1):
-            self.bad_steps += 1
-        else:
-            self.bad_steps, self.recent_losses = 0, [*self.recent_losses, loss][-_RECENT_STEPS:]
+        return usual + threshold * max(abs(usual), 1)

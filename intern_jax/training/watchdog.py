@@ -2,14 +2,15 @@
 
 import contextlib
 import faulthandler
+import math
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 
-EXIT_STATUS = 70
 _STANDARD_ERROR = 2
-# Time for the alert to go out, before the exit that does not need Python to be responsive.
+# Time for the alert to go out, before the kernel ends a process whose interpreter is stuck too.
 _GRACE_SECONDS = 20
 
 
@@ -46,12 +47,15 @@ class Watchdog:
 
     def _arm(self) -> None:
         self._deadline = time.monotonic() + self._seconds
-        faulthandler.dump_traceback_later(self._seconds + _GRACE_SECONDS, exit=True, file=_STANDARD_ERROR)
+        # Neither needs the GIL. Faulthandler's own exit has status 1, which would pass for a user's mistake.
+        faulthandler.dump_traceback_later(self._seconds + _GRACE_SECONDS - 1, file=_STANDARD_ERROR)
+        signal.alarm(math.ceil(self._seconds + _GRACE_SECONDS))
 
     def _disarm(self) -> None:
         if self._deadline is not None:
             self._deadline = None
             faulthandler.cancel_dump_traceback_later()
+            signal.alarm(0)
 
     def _watch(self, finished: threading.Event) -> None:
         while not finished.wait(min(1, self._seconds / 4)):
@@ -62,4 +66,4 @@ class Watchdog:
                         f"no progress for {self._seconds:g} s, so exiting; recovery.hang_seconds sets the limit"
                     )
                 finally:
-                    os._exit(EXIT_STATUS)
+                    os._exit(os.EX_SOFTWARE)
