@@ -10,6 +10,7 @@ def get_config() -> ConfigDict:
         {"layers": 24, "width": 2048, "heads": 16, "kv_heads": 8, "mlp_width": 8192, "normalize_head": True},
         batch_tokens=4 * 2**20,
         total_tokens=2.0e12,  # ours, within the report's range of 2.0T to 2.6T
+        # What `plan --search` finds for one H100. They fit on more too.
         short={"scan_layers": False, "micro_batch_tokens": 16_384},
         long={"remat": "mlp"},
     )

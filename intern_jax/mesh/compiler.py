@@ -17,6 +17,8 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
         # The first pass overestimates memory by half, and then repeats matrix products and collectives to save it.
         # The second moves the sums of gradients out of the backward pass, which would have hidden them.
         "xla_disable_hlo_passes": "rematerialization,while-loop-all-reduce-code-motion",
+        # The scheduler overestimates memory too, and gives up overlapping once it believes that memory is short.
+        "xla_gpu_memory_limit_slop_factor": 200,
         # Only one collective is in flight at a time, so a layer's weights travel together.
         "xla_gpu_all_gather_combine_threshold_bytes": _LAYER_BYTES,
         "xla_gpu_reduce_scatter_combine_threshold_bytes": _LAYER_BYTES,

@@ -65,8 +65,12 @@ def possible_layouts(zero: int, devices: int, work: Workload) -> Iterator[MeshCo
     for tensor, sequence, pipeline in itertools.product(divisors(devices), repeat=3):
         if devices % (tensor * sequence * pipeline) == 0:
             layout = _filled(MeshConfig(0, tensor, sequence, pipeline, zero), devices, work)
-            if not any(_problems(layout, devices, work)):
+            if is_possible(layout, devices, work):
                 yield layout
+
+
+def is_possible(layout: MeshConfig, devices: int, work: Workload) -> bool:
+    return not any(_problems(layout, devices, work))
 
 
 def fewest_micro_batches(layout: MeshConfig, seq_len: int, batch_size: int, tokens: int) -> int:

@@ -24,7 +24,7 @@ type RunChunk = Callable[[Array, Array, int, Any], Array]
 
 def bubble(layout: MeshConfig) -> float:
     """The share of the layers' time for which a stage idles."""
-    return (layout.pipeline - 1) / _ticks(layout)
+    return (layout.pipeline - 1) / ticks(layout)
 
 
 def run_pipeline(
@@ -46,7 +46,7 @@ def run_pipeline(
         outputs = lax.dynamic_update_index_in_dim(outputs, jnp.where(finished, x, 0), micro, 0)
         return (lax.ppermute(x, PIPELINE, [(s, (s + 1) % stages) for s in range(stages)]), outputs), None
 
-    (_, outputs), _ = lax.scan(tick, (inputs[0], jnp.zeros_like(inputs)), jnp.arange(_ticks(layout)))
+    (_, outputs), _ = lax.scan(tick, (inputs[0], jnp.zeros_like(inputs)), jnp.arange(ticks(layout)))
     return lax.psum_scatter(outputs.reshape(x.shape), PIPELINE, scatter_dimension=0, tiled=True)
 
 
@@ -59,7 +59,7 @@ def collect_layers(stack: Array, repeats: int) -> Array:
     return _exchange(stack, repeats, undo=True)
 
 
-def _ticks(layout: MeshConfig) -> int:
+def ticks(layout: MeshConfig) -> int:
     return layout.pipeline_group * layout.pipeline_repeats + layout.pipeline - 1
 
 

@@ -1,5 +1,6 @@
 """H100s that the user does not have: programs compile for them, and do not run."""
 
+import functools
 from collections.abc import Sequence
 from importlib import resources, util
 
@@ -9,9 +10,13 @@ from jax.experimental import topologies
 from intern_jax.errors import UserError
 
 GPUS_PER_NODE = 8
+_MOST_GPUS = 131_072
 
 
+@functools.cache
 def virtual_h100s(count: int) -> Sequence[jax.Device]:
+    if not 1 <= count <= _MOST_GPUS:
+        raise UserError(f"cannot plan for {count:,} GPUs: use 1 to {_MOST_GPUS:,}")
     if not any(util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         raise UserError("compiling for GPUs needs the CUDA extra, though no GPU: run `pip install '.[cuda12]'`")
     if count > GPUS_PER_NODE and count % GPUS_PER_NODE:
