@@ -1,0 +1,1 @@
+"""Conversations with a model that can call functions and run code."""
