@@ -1,40 +1,40 @@
 """Chat templates, rendered so that only the template can place a control token."""
 
 import json
+import os
 import re
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from datetime import datetime
-from functools import cache
-from typing import Any, NoReturn
+from functools import cache, cached_property
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from intern_jax.errors import UserError
-from intern_jax.text.control import CHAT_TOKENS, SPARE, TOOL_NAMES, TURN_END, chat_name
+from intern_jax.text.chat_templates import AS_ACTIONS, AS_OPENAI, AS_TEXT, CHATML
+from intern_jax.text.control import CHAT_TOKENS, SPARE, TURN_END, chat_name
+from intern_jax.text.messages import Chat, is_trained, names_a_tool
 
-Message = Mapping[str, Any]
-
-CHATML = """\
-{%- for message in messages %}
-    {%- if message['role'] not in ['system', 'user', 'assistant', 'environment'] %}
-        {{- raise_exception('the role ' + message['role'] + ' is not system, user, assistant or environment') }}
-    {%- endif %}
-    {{- '<|im_start|>' + message['role'] }}
-    {%- if message['name'] %}
-        {{- ' name=' + message['name'] }}
-    {%- endif %}
-    {{- '\\n' + message['content'] + '<|im_end|>\\n' }}
-{%- endfor %}
-{%- if add_generation_prompt %}
-    {{- '<|im_start|>assistant\\n' }}
-{%- endif %}"""
-
-_SAMPLE = [{"role": "user", "content": "Sample question"}, {"role": "assistant", "content": "Sample reply"}]
+_QUESTION, _REPLY = {"role": "user", "content": "Sample question"}, {"role": "assistant", "content": "Sample reply"}
+_SAMPLE = Chat([_QUESTION, _REPLY])
+_CALL = {"type": "function", "function": {"name": "sample", "arguments": {"value": "Sample argument"}}}
+_TOOL_SAMPLE = Chat(
+    [_QUESTION, {**_REPLY, "tool_calls": [_CALL]}, {"role": "tool", "content": "Sample result"}],
+    [{"name": "sample", "description": "Sample function", "parameters": {"type": "object", "properties": {}}}],
+)
 # Stands in for a character while a template runs. Digits pass unchanged through filters such as `upper` and `tojson`.
 _ESCAPE = str(secrets.randbits(128))
 _ESCAPED = re.compile(_ESCAPE + "([0-9]{7})")
+
+
+class Reply(NamedTuple):
+    """Starts at character `offset` of the text `parts[first]`, and ends with the control token `parts[last]`."""
+
+    first: int
+    offset: int
+    last: int
 
 
 class ChatFormat:
@@ -44,24 +44,38 @@ class ChatFormat:
         """`variables` are the names that templates use, such as `eos_token`; `bos` is what every chat starts with."""
         self._variables = variables
         self._control = re.compile("(" + "|".join(map(re.escape, sorted(control, key=len, reverse=True))) + ")")
-        self._escapes = {ord(name[0]): f"{_ESCAPE}{ord(name[0]):07}" for name in control}
+        self._initials = re.compile("|".join(re.escape(initial) for initial in {name[0] for name in control}))
+        self._has_actions = all(name in control for name in CHAT_TOKENS)
 
         # A vocabulary cannot grow, so without ChatML's own token a turn ends with EOS.
         chatml = CHATML if TURN_END in control else CHATML.replace(TURN_END, "' + eos_token + '")
         chatml = _starting_with(bos, chatml)
-        self.template = _starting_with(bos, SPARE.sub(lambda m: chat_name(m[0]), template)) if template else chatml
+        for preamble in (AS_ACTIONS, AS_TEXT, AS_OPENAI):
+            template = template and template.removeprefix(preamble)
+        self._body = _starting_with(bos, SPARE.sub(lambda m: chat_name(m[0]), template)) if template else chatml
         # InternLM2's released template is ChatML that drops the names of turns.
-        is_internlm2 = all(name in control for name in CHAT_TOKENS)
-        if is_internlm2 and self._render(self.template, _SAMPLE, True) == self._render(chatml, _SAMPLE, True):
-            self.template = chatml
+        if self._has_actions and self._run(self._body, _SAMPLE, True) == self._run(chatml, _SAMPLE, True):
+            self._body = chatml
 
-    def parts(self, messages: Sequence[Message], add_generation_prompt: bool) -> list[str]:
+    @cached_property
+    def template(self) -> str:
+        return self._preamble + self._body
+
+    @cached_property
+    def end_of_turn(self) -> str | None:
+        _, _, after_reply = self._render(_SAMPLE, False).partition(_REPLY["content"])
+        match = self._control.search(after_reply)
+        return match[0] if match else None
+
+    def parts(self, chat: Chat, add_generation_prompt: bool) -> list[str]:
         """The chat as plain texts that alternate with names of control tokens."""
-        messages = _checked(messages)
-        plain = self._render(self.template, messages, add_generation_prompt)
+        plain = self._render(chat, add_generation_prompt)
         # With the first characters of control tokens hidden, messages cannot spell one, alone or together.
-        guarded = [self._escape(m) | ({"name": m["name"]} if m.get("name") in TOOL_NAMES else {}) for m in messages]
-        parts = self._control.split(self._render(self.template, guarded, add_generation_prompt))
+        messages = [self._escape(m) | ({"name": m["name"]} if names_a_tool(m) else {}) for m in chat.messages]
+        guarded = Chat(messages, self._escape(chat.tools))
+        if guarded == chat:
+            return self._control.split(plain)
+        parts = self._control.split(self._render(guarded, add_generation_prompt))
         parts[::2] = [_ESCAPED.sub(lambda match: chr(int(match[1])), text) for text in parts[::2]]
         if "".join(parts) == plain:
             return parts
@@ -71,41 +85,113 @@ class ChatFormat:
             raise UserError("the chat template would turn text in a message into a control token: remove that text")
         return plain_parts
 
-    def end_of_turn(self) -> str | None:
-        _, _, after_reply = self._render(self.template, _SAMPLE, False).partition(_SAMPLE[-1]["content"])
-        match = self._control.search(after_reply)
-        return match[0] if match else None
+    def trained_replies(self, chat: Chat, parts: list[str]) -> list[Reply]:
+        """A reply is what the model would have to generate: all from its prompt up to a token that stops it."""
+        if not self._ends_every_reply:
+            raise UserError("the chat template ends replies with no control token, so none could stop: change it")
+        turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        starts = self._after_headers(parts)
+        if len(starts) != len(turns):
+            starts = [self._after_prompt(chat, turn, parts) for turn in turns]
+        replies = []
+        for turn, (first, offset) in zip(turns, starts, strict=True):
+            if is_trained(chat.messages[turn]):
+                last = next((at for at in range(first + 1, len(parts), 2) if parts[at] in self._stops), None)
+                if last is None:
+                    raise _unclear_reply(turn)
+                replies.append(Reply(first, offset, last))
+        return replies
+
+    def _after_headers(self, parts: list[str]) -> list[tuple[int, int]]:
+        """The quick way, for headers that hold a control token and so cannot be forged."""
+        *marks, text = self._header[1:] or [""]
+        return [
+            (at, len(text))
+            for at in range(len(marks) + 1, len(parts), 2)
+            if marks and parts[at - len(marks) : at] == marks and parts[at].startswith(text)
+        ]
+
+    def _after_prompt(self, chat: Chat, turn: int, parts: list[str]) -> tuple[int, int]:
+        # Templates may reword earlier turns as a chat grows, so the place is counted in control tokens.
+        prompt = self.parts(Chat(chat.messages[:turn], chat.tools), True)
+        first, text = len(prompt) - 1, prompt[-1]
+        if prompt[1::2] == parts[1:first:2]:
+            offset = len(os.path.commonprefix([text, parts[first]]))  # noqa: RUF071
+            # A prompt may open the reply with words, such as <think>, that a finished turn lacks.
+            if len(text) - offset <= len(self._header[-1]):
+                return first, offset
+        raise _unclear_reply(turn)
+
+    @cached_property
+    def _header(self) -> list[str]:
+        """The parts that the generation prompt adds."""
+        without, prompt = (self._render(Chat([_QUESTION]), add) for add in (False, True))
+        return self._control.split(prompt[len(without) :] if prompt.startswith(without) else "")
+
+    @cached_property
+    def _stops(self) -> set[str]:
+        return {name for name in (self.end_of_turn, self._variables["eos_token"]) if name}
+
+    @cached_property
+    def _ends_every_reply(self) -> bool:
+        text = self._render(Chat([_QUESTION, _REPLY, _QUESTION]), False)
+        return self._stops_between(text, _REPLY["content"], _QUESTION["content"])
+
+    def _stops_between(self, text: str, before: str, after: str) -> bool:
+        between, found, _ = text.partition(before)[2].partition(after)
+        return bool(found) and not self._stops.isdisjoint(self._control.findall(between))
+
+    @cached_property
+    def _preamble(self) -> str:
+        """The first way of writing tools under which the template shows all of a sample, or none."""
+        for preamble in [AS_ACTIONS] * self._has_actions + [AS_OPENAI, AS_TEXT]:
+            try:
+                text = self._run(preamble + self._body, _TOOL_SAMPLE, False)
+            except UserError:
+                continue
+            if "Sample function" in text and self._stops_between(text, "Sample argument", "Sample result"):
+                return preamble
+        return ""
 
     def _escape(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._initials.sub(_hide, value)
         if isinstance(value, Mapping):
             return {self._escape(key): self._escape(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._escape(item) for item in value]
-        return value.translate(self._escapes) if isinstance(value, str) else value
+        return [self._escape(item) for item in value] if isinstance(value, list | tuple) else value
 
-    def _render(self, template: str, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+    def _render(self, chat: Chat, add_generation_prompt: bool) -> str:
+        if not chat.uses_tools:  # The preamble would change nothing, and take longer than the rest.
+            return self._run(self._body, chat, add_generation_prompt)
+        if not self._preamble:
+            raise UserError("the chat template cannot show tools, even as text: leave them out, or change the template")
+        return self._run(self.template, chat, add_generation_prompt)
+
+    def _run(self, template: str, chat: Chat, add_generation_prompt: bool) -> str:
         try:
             return _compiled(template).render(
-                messages=messages, add_generation_prompt=add_generation_prompt, tools=None, **self._variables
+                messages=chat.messages, tools=chat.tools, add_generation_prompt=add_generation_prompt, **self._variables
             )
         except Exception as error:  # A template is a program, and can raise anything.
             cause = " ".join(str(error).split())
             raise UserError(f"the chat template failed ({cause}): correct the messages or the template") from None
 
 
+def _hide(match: re.Match[str]) -> str:
+    return f"{_ESCAPE}{ord(match[0]):07}"
+
+
+def _unclear_reply(turn: int) -> UserError:
+    return UserError(
+        f"the chat template moves message {turn + 1} as the chat grows, so its tokens cannot be told apart: "
+        "end the chat with that reply, or change the template"
+    )
+
+
 def _starting_with(bos: str | None, template: str) -> str:
     if bos is None or bos in template or "bos_token" in template:
         return template
     return "{{ bos_token }}" + template
-
-
-def _checked(messages: Sequence[Message]) -> list[Message]:
-    if not isinstance(messages, list | tuple):
-        raise UserError(f"a chat is a list of messages, not a {type(messages).__name__}: wrap them in a list")
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
-            raise UserError(f'message {number} needs "role" and "content", both text: write it as {_SAMPLE[0]}')
-    return [{key: value for key, value in message.items() if value is not None} for message in messages]
 
 
 def _refuse(reason: str) -> NoReturn:

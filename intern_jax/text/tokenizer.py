@@ -16,10 +16,11 @@ from intern_jax.errors import UserError
 from intern_jax.files import hub
 from intern_jax.files.atomic import atomic_file
 from intern_jax.files.reader import read_json
-from intern_jax.text.chat import ChatFormat, Message
+from intern_jax.text.chat import ChatFormat
 from intern_jax.text.chunks import split_text
 from intern_jax.text.control import REWARD_TOKEN, chat_name
 from intern_jax.text.json_codec import JsonCodec
+from intern_jax.text.messages import Message, Tool, checked_chat
 from intern_jax.text.sentencepiece_codec import SentencePieceCodec
 
 _FORMAT_VERSION = 1
@@ -71,8 +72,34 @@ class Tokenizer:
         encoded = iter(self._codec.encode_batch(list(chain.from_iterable(chunked)), threads))
         return [np.concatenate([next(encoded) for _ in chunks]) for chunks in chunked]
 
-    def encode_chat(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> list[int]:
-        parts = self._chat.parts(messages, add_generation_prompt)
+    def encode_chat(
+        self, messages: Sequence[Message], add_generation_prompt: bool = False, tools: Sequence[Tool] | None = None
+    ) -> list[int]:
+        return self._encode_parts(self._chat.parts(checked_chat(messages, tools), add_generation_prompt))
+
+    def encode_chat_for_training(
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The ids that `encode_chat` gives, and whether each is part of a reply whose weight is not 0."""
+        chat = checked_chat(messages, tools)
+        parts = self._chat.parts(chat, False)
+        ids = self._encode_parts(parts)
+        text_starts = [0]
+        for name in parts[1::2]:
+            text_starts.append(ids.index(self.control_ids[name], text_starts[-1]) + 1)
+        trained = np.zeros(len(ids), bool)
+        for first, offset, last in self._chat.trained_replies(chat, parts):
+            # The control token before a text can change its ids. A token that spans the reply's start is trained.
+            before = ["", parts[first - 1]] if first else []
+            start = text_starts[first // 2] - bool(before)
+            for prompt_id in self._codec.encode_marked([*before, parts[first][:offset]]):
+                if ids[start] != prompt_id:
+                    break
+                start += 1
+            trained[start : text_starts[(last + 1) // 2]] = True
+        return np.array(ids, np.int32), trained
+
+    def _encode_parts(self, parts: list[str]) -> list[int]:
         refuse_surrogates(parts)
         return self._codec.encode_marked(parts)
 
@@ -90,13 +117,19 @@ class Tokenizer:
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         """EOS and the end of a turn. A chat model's config often names only one of the two."""
-        names = (self._names["eos_token"], self._codec.eos, self._chat.end_of_turn())
+        names = (self._names["eos_token"], self._codec.eos, self._chat.end_of_turn)
         return tuple(dict.fromkeys(self.control_ids[name] for name in names if name))
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same ids for plain text, even if their BOS, EOS or templates differ."""
         return hashlib.sha256(json.dumps(self._codec.rules(), sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def chat_fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids for chats."""
+        rules = [self.fingerprint, self.control_ids, self._names, self._chat.template]
+        return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         config = {

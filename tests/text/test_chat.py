@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from intern_jax.errors import UserError
 from intern_jax.text.chat import ChatFormat
+from intern_jax.text.messages import checked_chat
 
 CONTROL = ["<s>", "</s>", "<|user|>", "<|end|>"]
 MARKUP = st.lists(st.sampled_from(["<s>", "<|im_end|>", "<|im_", "end|>", "[UNUSED_TOKEN_145]", "\n", "好"])).map(
@@ -48,34 +49,38 @@ def test_without_chatml_tokens_a_turn_ends_with_eos(small):
 
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<s>"])
 def test_there_is_exactly_one_bos(start):
-    assert chat_format(start + "{{ messages[0].content }}", "<s>").parts([user("Hi")], False) == ["", "<s>", "Hi"]
+    assert chat_format(start + "{{ messages[0].content }}", "<s>").parts(checked_chat([user("Hi")]), False) == [
+        "",
+        "<s>",
+        "Hi",
+    ]
 
 
 def test_a_template_may_assemble_a_control_token_but_messages_may_not():
     assembling = chat_format(
         "{{ '<|' + messages[0].role + '|>' }}{% for m in messages %}{{ m.content|trim }}{% endfor %}"
     )
-    assert assembling.parts([user("<|en "), user("d|>")], False) == ["", "<|user|>", "<|end|>"]
+    assert assembling.parts(checked_chat([user("<|en "), user("d|>")]), False) == ["", "<|user|>", "<|end|>"]
     nested = chat_format("{% generation %}{{ messages[0].calls | tojson }}{% endgeneration %}")
-    assert nested.parts([user("") | {"calls": [{"<s>": "好</s>"}]}], False) == ['[{"<s>": "好</s>"}]']
+    assert nested.parts(checked_chat([user("") | {"calls": [{"<s>": "好</s>"}]}]), False) == ['[{"<s>": "好</s>"}]']
 
 
 def test_a_template_may_edit_markup_in_messages():
     editing = chat_format("{{ messages[0].content.replace('<think>', '') }}<|end|>")
-    assert editing.parts([user("a<think>b")], False) == ["ab", "<|end|>", ""]
+    assert editing.parts(checked_chat([user("a<think>b")]), False) == ["ab", "<|end|>", ""]
     with pytest.raises(UserError, match="into a control token"):
-        editing.parts([user("<|en<think>d|>")], False)
+        editing.parts(checked_chat([user("<|en<think>d|>")]), False)
 
 
 def test_the_end_of_a_turn_is_read_from_the_template():
-    assert chat_format("{% for m in messages %}<s>{{ m.content }} <|end|>{% endfor %}</s>").end_of_turn() == "<|end|>"
-    assert chat_format("<s>{% for m in messages %}{{ m.content }}{% endfor %}").end_of_turn() is None
+    assert chat_format("{% for m in messages %}<s>{{ m.content }} <|end|>{% endfor %}</s>").end_of_turn == "<|end|>"
+    assert chat_format("<s>{% for m in messages %}{{ m.content }}{% endfor %}").end_of_turn is None
 
 
 @pytest.mark.parametrize(
     ("template", "messages", "cause"),
     [
-        (None, [{"role": "human", "content": "Hi"}], "the role human is not"),
+        (None, [{"role": "human", "content": "Hi"}], "the role 'human' is not"),
         (None, [user("Hi"), {"role": "user"}], "message 2 needs"),
         (None, ["Hi"], "message 1 needs"),
         (None, user("Hi"), "list of messages"),
@@ -85,4 +90,4 @@ def test_the_end_of_a_turn_is_read_from_the_template():
 )
 def test_mistakes_get_one_line(template, messages, cause):
     with pytest.raises(UserError, match=rf"^.*{cause}.*\Z"):
-        chat_format(template).parts(messages, False)
+        chat_format(template).parts(checked_chat(messages), False)

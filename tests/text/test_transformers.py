@@ -16,7 +16,21 @@ CHAT = [
     {"role": "assistant", "content": " 你好，世界！Hello  there 1234.\n"},
     {"role": "environment", "name": "<|plugin|>", "content": '{"天气": "<晴>"}'},
 ]
-CHATS = [CHAT, CHAT[1:3]]
+SCHEMA = {"name": "天气", "description": "a < b", "parameters": {"type": "object", "properties": {"city": {}}}}
+CALLS = [
+    {"type": "function", "function": {"name": "天气", "arguments": {"city": "上海", "days": [1, 2.5]}}},
+    {"type": "interpreter", "code": "print(1 < 2)"},
+]
+TOOL_CHAT = [
+    CHAT[0],
+    {"role": "system", "name": "<|interpreter|>", "content": "You have Python."},
+    CHAT[1],
+    {"role": "assistant", "content": None, "tool_calls": CALLS},
+    {"role": "tool", "name": "天气", "content": "晴"},
+    {"role": "environment", "name": "<|interpreter|>", "content": "True"},
+    CHAT[2],
+]
+CHATS = [(CHAT[1:3], None), (CHAT, None), (TOOL_CHAT, [SCHEMA, {"type": "function", "function": SCHEMA}])]
 LLAMA2_STYLE = (
     "{% for m in messages %}\n  {% if m.role == 'assistant' %}{{ ' ' + m.content.strip() + ' ' + eos_token }}"
     "{% else %}{{ bos_token + '[INST] ' + m.content | trim + ' [/INST]' }}{% endif %}\n{% endfor %}"
@@ -35,8 +49,8 @@ for line in open(sys.argv[1]):
         "start": tokenizer("")["input_ids"],
         "texts": tokenizer(texts, add_special_tokens=False)["input_ids"],
         "chats": [
-            tokenizer.apply_chat_template(chat, add_generation_prompt=prompt, return_dict=False)
-            for chat in chats for prompt in (False, True)
+            tokenizer.apply_chat_template(chat, tools=tools, add_generation_prompt=prompt, return_dict=False)
+            for chat, tools in chats for prompt in (False, True)
         ],
     }))
 """
@@ -60,7 +74,8 @@ def assert_same_as_transformers(peer_python, tmp_path, cases):
         assert theirs["start"] == ([] if ours.bos_id is None else [ours.bos_id]), folder
         pairs = zip(texts, ours.encode_batch(texts, threads=2), theirs["texts"], strict=True)
         assert [text[:80] for text, ids, expected in pairs if ids.tolist() != expected] == [], folder
-        assert [ours.encode_chat(c, prompt) for c in chats for prompt in (False, True)] == theirs["chats"], folder
+        ids = [ours.encode_chat(chat, prompt, tools) for chat, tools in chats for prompt in (False, True)]
+        assert ids == theirs["chats"], folder
 
 
 def books(real_data, length=None):
@@ -70,6 +85,7 @@ def books(real_data, length=None):
 def test_small_tokenizers(peer_python, small, corpus, fuzzed, tmp_path):
     own = saved(small["llama2"], tmp_path / "own template")
     (own / "chat_template.jinja").write_text(LLAMA2_STYLE)
+    saved(load_tokenizer(own), own)
     folders = [own, *(saved(small[kind], tmp_path / kind) for kind in ("internlm2", "llama2", "bpe"))]
     folders.append(saved(small["bpe"], tmp_path / "remote", INTERNLM2_CONFIG))
     cases = [(load_tokenizer(folder), folder, [*fuzzed, *corpus], CHATS) for folder in folders]
@@ -86,12 +102,15 @@ def test_internlm2(peer_python, real, real_data, fuzzed, tmp_path):
 def test_smollm2(peer_python, smollm2, corpus, fuzzed, tmp_path):
     base, instruct = smollm2["SmolLM2-135M"], smollm2["SmolLM2-135M-Instruct"]
     texts = [*fuzzed, *corpus]
-    cases = [(base, saved(base, tmp_path / "base"), texts, CHATS)]
+    cases = [
+        (base, saved(base, tmp_path / "base"), texts, CHATS),
+        (instruct, saved(instruct, tmp_path / "chat"), [""], CHATS),
+    ]
     # For the hub's own folders, transformers 5 builds GPT-2's pipeline, without tokenizer.json's split before digits.
     texts = [text for text in texts if not re.search(r"\s\s\d", text)]
     for name, tokenizer in smollm2.items():
         folder = local_folder(f"HuggingFaceTB/{name}", ["config.json", "tokenizer*"])
-        cases.append((tokenizer, folder, texts, CHATS if tokenizer is instruct else []))
+        cases.append((tokenizer, folder, texts, CHATS[:1] if tokenizer is instruct else []))
     assert_same_as_transformers(peer_python, tmp_path, cases)
     assert (base.stop_ids, instruct.stop_ids) == ((0, 2), (2, 0))
     assert base.fingerprint == instruct.fingerprint
