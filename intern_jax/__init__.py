@@ -7,15 +7,17 @@ if TYPE_CHECKING:
     from intern_jax.checkpoints.hf_export import export_model
     from intern_jax.checkpoints.loading import load_model
     from intern_jax.errors import UserError
+    from intern_jax.generation.engine import generate
     from intern_jax.mesh.layout import MeshConfig
     from intern_jax.text.tokenizer import load_tokenizer
 
-__all__ = ["MeshConfig", "UserError", "export_model", "load_model", "load_tokenizer"]
+__all__ = ["MeshConfig", "UserError", "export_model", "generate", "load_model", "load_tokenizer"]
 
 _HOMES = {
     "MeshConfig": "mesh.layout",
     "UserError": "errors",
     "export_model": "checkpoints.hf_export",
+    "generate": "generation.engine",
     "load_model": "checkpoints.loading",
     "load_tokenizer": "text.tokenizer",
 }

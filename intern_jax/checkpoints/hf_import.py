@@ -47,7 +47,17 @@ class HuggingFaceModel:
             self.config = read_config(file)
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
-        self._layout = file["model_type"]
+        self._layout, self._eos = file["model_type"], file.get("eos_token_id")
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        path = local_folder(self._source, ["generation_config.json"]) / "generation_config.json"
+        file = read_json(path) if path.exists() else {}
+        named = file.get("eos_token_id", self._eos) if isinstance(file, dict) else file
+        ids = named if isinstance(named, list) else [] if named is None else [named]
+        if not all(type(token) is int for token in ids):
+            raise UserError(f"the eos_token_id of {self._source} is {named!r:.40}: write a token id or a list of them")
+        return tuple(token for token in ids if 0 <= token < self.config.vocab_size)
 
     @property
     def dtype(self) -> str:

@@ -1,5 +1,6 @@
 """Opens a MODEL: a Hugging Face folder or hub name, a work directory, or one of its checkpoints."""
 
+import dataclasses
 import functools
 import os
 from typing import Any, Protocol
@@ -17,7 +18,7 @@ from intern_jax.mesh.layout import MeshConfig
 from intern_jax.mesh.mesh import Mesh
 from intern_jax.model.compute import compute_for
 from intern_jax.model.config import ModelConfig
-from intern_jax.model.internlm2 import InternLM2
+from intern_jax.model.internlm2 import InternLM2, Vocabulary
 from intern_jax.model.weights import Weights, abstract_weights
 from intern_jax.settings import updated
 from intern_jax.text.tokenizer import MissingTokenizer, Tokenizer, load_tokenizer
@@ -31,11 +32,15 @@ class StoredModel(Protocol):
     @property
     def dtype(self) -> str: ...
 
+    @property
+    def stop_ids(self) -> tuple[int, ...]: ...
+
     def weights(self, mesh: Mesh, dtype: DTypeLike) -> Weights: ...
 
 
 class TrainedModel:
     dtype = "float32"
+    stop_ids = ()  # Its tokenizer has them.
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -50,6 +55,24 @@ class TrainedModel:
             return jax.tree.leaves(state)[0].astype(dtype)
 
         return jax.tree.map_with_path(load, abstract_weights(self.config, mesh))
+
+
+class _PaddedModel:
+    """Gains KV groups until the tensor axis divides them. Their weights are zeros, so they add nothing."""
+
+    def __init__(self, stored: StoredModel, tensor: int) -> None:
+        self._stored, self.dtype, self.stop_ids, config = stored, stored.dtype, stored.stop_ids, stored.config
+        groups = config.kv_heads + -config.kv_heads % tensor
+        heads = groups * config.queries_per_group
+        self.config = dataclasses.replace(config, heads=heads, kv_heads=groups, head_size=config.head_width)
+
+    def weights(self, mesh: Mesh, dtype: DTypeLike) -> Weights:
+        def pad(weight: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+            widths = [(0, after - before) for before, after in zip(weight.shape, wanted.shape, strict=True)]
+            return jax.device_put(jnp.pad(weight, widths), wanted.sharding, donate=True)
+
+        spread = Mesh.build(MeshConfig(), self._stored.config.workload())
+        return jax.tree.map(pad, self._stored.weights(spread, dtype), abstract_weights(self.config, mesh))
 
 
 def open_model(source: Source) -> StoredModel:
@@ -87,7 +110,12 @@ def load_model(
     source: Source, dtype: DTypeLike = "auto", *, mesh: MeshConfig | None = None, attention: str = "auto"
 ) -> InternLM2:
     """By default each device gets a whole copy, in bfloat16 on GPUs that have it and in float32 elsewhere."""
-    stored = open_model(source)
-    devices = Mesh.build(mesh or MeshConfig(zero=0), stored.config.workload())
+    stored, layout = open_model(source), mesh or MeshConfig(zero=0)
+    vocabulary = Vocabulary(stored.config.vocab_size, stored.stop_ids)
+    if tokenizer := tokenizer_of(source, stored.config):
+        vocabulary = Vocabulary(tokenizer.vocab_size, tuple(dict.fromkeys(tokenizer.stop_ids + vocabulary.stop_ids)))
+    if stored.config.kv_heads % layout.tensor:
+        stored = _PaddedModel(stored, layout.tensor)
+    devices = Mesh.build(layout, stored.config.workload())
     compute = compute_for(stored.config, devices, dtype if isinstance(dtype, str) else jnp.dtype(dtype).name, attention)
-    return InternLM2(stored.config, compute, devices, stored.weights(devices, jnp.dtype(compute.dtype)))
+    return InternLM2(stored.config, compute, devices, stored.weights(devices, jnp.dtype(compute.dtype)), vocabulary)

@@ -1,6 +1,8 @@
 """InternLM2. `__call__` is for users; all else is one device's view, inside `Mesh.per_device`."""
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -30,6 +32,16 @@ KEPT = {
     "full": (),
 }
 
+# From rotated queries, rotated keys and values to the mixed values. Generation's also fills the KV cache.
+type Attention = Callable[[Array, Array, Array], Array]
+
+
+class Vocabulary(NamedTuple):
+    """What generation needs to know of a model's tokenizer."""
+
+    size: int
+    stop_ids: tuple[int, ...]
+
 
 def linear(
     x: Float[Array, "*tokens inputs"], weight: Float[Array, "outputs inputs"]
@@ -52,21 +64,21 @@ def unit_rows(matrix: Array) -> Array:
 class Layer(nnx.Module):
     """Holds the weights of all layers, stacked; `fetch` picks one layer to call."""
 
-    def __init__(self, config: ModelConfig, attention: str, weights: Weights) -> None:
-        self.config, self.attention = config, attention
+    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        self.config = config
         self.attention_norm, self.ffn_norm = nnx.Param(weights["attention_norm"]), nnx.Param(weights["ffn_norm"])
         self.wqkv, self.wo = nnx.Param(weights["wqkv"]), nnx.Param(weights["wo"])
         self.w1, self.w3, self.w2 = nnx.Param(weights["w1"]), nnx.Param(weights["w3"]), nnx.Param(weights["w2"])
 
     def __call__(
-        self, x: Float[Array, "rows own width"], rotation: rope.Rotation, visible_until: Int[Array, "rows length"]
+        self, x: Float[Array, "rows own width"], rotation: rope.Rotation, attention: Attention
     ) -> Float[Array, "rows own width"]:
         normed = gather_tokens(rms_norm(x, self.attention_norm[...], self.config.norm_epsilon))
-        x = checkpoint_name(x + scatter_tokens(self.attend(normed, rotation, visible_until)), "residual")
+        x = checkpoint_name(x + scatter_tokens(self.attend(normed, rotation, attention)), "residual")
         normed = gather_tokens(rms_norm(x, self.ffn_norm[...], self.config.norm_epsilon))
         return x + scatter_tokens(self.feed_forward(normed))
 
-    def attend(self, x: Float[Array, "rows part width"], rotation: rope.Rotation, visible_until: Array) -> Array:
+    def attend(self, x: Float[Array, "rows part width"], rotation: rope.Rotation, attention: Attention) -> Array:
         rows, length, _ = x.shape
         size, queries = self.config.head_width, self.config.queries_per_group
         groups = linear(x, self.wqkv[...]).reshape(rows, length, -1, queries + 2, size)
@@ -75,7 +87,7 @@ class Layer(nnx.Module):
         )
         qkv = rope.rotate(query, rotation), rope.rotate(key, rotation), value
         query, key, value = (checkpoint_name(activations.split_heads(part), "qkv") for part in qkv)
-        mixed = ring_attention(query, key, value, visible_until, axis=RING, backend=self.attention)
+        mixed = attention(query, key, value)
         return linear(activations.join_heads(mixed).reshape(rows, length, -1), self.wo[...])
 
     def feed_forward(self, x: Float[Array, "rows part width"]) -> Array:
@@ -84,10 +96,12 @@ class Layer(nnx.Module):
 
 
 class InternLM2(nnx.Module):
-    def __init__(self, config: ModelConfig, compute: Compute, mesh: Mesh, weights: Weights) -> None:
-        self.config, self.compute, self.mesh = config, compute, mesh
+    def __init__(
+        self, config: ModelConfig, compute: Compute, mesh: Mesh, weights: Weights, vocabulary: Vocabulary | None = None
+    ) -> None:
+        self.config, self.compute, self.mesh, self.vocabulary = config, compute, mesh, vocabulary
         self.tok_embeddings = nnx.Param(weights["tok_embeddings"])
-        self.layers = Layer(config, compute.attention, weights["layers"])
+        self.layers = Layer(config, weights["layers"])
         self.norm = nnx.Param(weights["norm"])
         if not config.tie_embeddings:
             self.output = nnx.Param(weights["output"])
@@ -97,7 +111,7 @@ class InternLM2(nnx.Module):
         return nnx.to_pure_dict(nnx.state(self, nnx.Param))
 
     def with_weights(self, weights: Weights) -> "InternLM2":
-        return InternLM2(self.config, self.compute, self.mesh, weights)
+        return InternLM2(self.config, self.compute, self.mesh, weights, self.vocabulary)
 
     def partition_specs(self) -> Weights:
         return jax.tree.map(lambda spec: self.mesh.spec(spec.axes), weight_specs(self.config))
@@ -128,7 +142,9 @@ class InternLM2(nnx.Module):
         config, compute = self.config, self.compute
 
         def apply_layer(x: Array, layers: Layer, index: int | Array | None, context: tuple) -> Array:
-            return fetch(layers, index)(x, *context)
+            rotation, until = context
+            attention = functools.partial(ring_attention, visible_until=until, axis=RING, backend=compute.attention)
+            return fetch(layers, index)(x, rotation, attention)
 
         if compute.remat != "none":
             policy = jax.checkpoint_policies.save_only_these_names(*KEPT[compute.remat])

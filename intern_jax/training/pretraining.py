@@ -25,7 +25,7 @@ from intern_jax.data.tokenizing import read_texts
 from intern_jax.errors import UserError
 from intern_jax.files.atomic import atomic_file, atomic_folder
 from intern_jax.files.cache import cache_folder
-from intern_jax.generation.sample import sample_text
+from intern_jax.generation.engine import generate
 from intern_jax.mesh.hosts import is_first_host, on_first_host
 from intern_jax.mesh.process import prepare_process
 from intern_jax.model.config import ModelConfig
@@ -73,7 +73,9 @@ def pretrain(config: TrainConfig, path: str | os.PathLike[str]) -> None:
     prompt = "def " if config.sample_prompt is None and is_demo else config.sample_prompt
     if complete and prompt and tokenizer:
         trained = blueprints[-1][1].model.with_weights(loop.state["weights"])
-        logger.info("Sample:\n%s", sample_text(trained, tokenizer, prompt, new_tokens=80))
+        ids = [tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id, *tokenizer.encode(prompt)]
+        (reply,) = generate(trained, [ids], max_new_tokens=80, temperature=0.7, top_p=1.0, tokenizer=tokenizer)
+        logger.info("Sample:\n%s", tokenizer.decode(ids + reply))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,129 @@
+"""Continuous batching: prompts wait for a slot in the cache, and a reply that ends frees its slot for the next."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import jax
+import numpy as np
+
+from intern_jax.errors import UserError
+from intern_jax.generation import steps
+from intern_jax.generation.decoder import Decoder
+from intern_jax.generation.sampling import Filter, Sampling
+from intern_jax.text.streaming import TextStream
+
+
+@dataclass
+class Reply:
+    index: int  # of its prompt
+    ids: list[int] = field(default_factory=list)  # with the token that stopped it
+    log_probabilities: list[float] = field(default_factory=list)
+    finish: Literal["stop", "length"] | None = None
+
+
+@dataclass
+class Job:
+    prompt: np.ndarray
+    seed: np.ndarray
+    reply: Reply
+    text: TextStream | None = None
+    slot: int = -1
+    prefilled: int = 0
+
+    @property
+    def unread(self) -> int:
+        """The prompt's last token is left to `decode`, so `prefill` needs no head and no sampler."""
+        return len(self.prompt) - 1 - self.prefilled
+
+
+class Batcher:
+    def __init__(
+        self, decoder: Decoder, sampling: Sampling, filter: Filter, stops: np.ndarray, slots: int, capacity: int
+    ) -> None:
+        """`slots` is each data replica's, and `stops` says of each token whether it ends a reply."""
+        layout = decoder.mesh.layout
+        self._decoder, self._sampling, self._filter, self._stops = decoder, sampling, filter, stops
+        self._own_slots, self._cache = slots, steps.empty_cache(decoder, slots * layout.data, capacity)
+        # The least that keeps matrix products at full speed: a larger chunk would more often be part empty.
+        self._chunk = math.lcm(128 if decoder.mesh.device.platform == "cpu" else 1024, layout.tensor)
+        self._free = deque(replica * slots + slot for slot in range(slots) for replica in range(layout.data))
+        self._reading: list[deque[Job]] = [deque() for _ in range(layout.data)]
+        self._writing: list[Job] = []
+
+    def run(self, jobs: Iterable[Job], round_steps: int) -> Iterator[Reply]:
+        """Yields a reply each time that it has grown."""
+        waiting = deque(jobs)
+        while waiting or self._writing or any(self._reading):
+            while waiting and self._free:
+                self._admit(waiting.popleft())
+            while self._worth_prefilling(bool(waiting)):
+                self._prefill()
+            # While prompts wait, shorter rounds hand slots over sooner.
+            yield from self._decode(min(round_steps, steps.MOST_STEPS // 2) if waiting else round_steps)
+
+    def _admit(self, job: Job) -> None:
+        job.slot = self._free.popleft()
+        if self._sampling.tokenizer and self._sampling.stop_strings:
+            job.text = TextStream(self._sampling.tokenizer, self._sampling.stop_strings)
+        (self._reading[job.slot // self._own_slots] if job.unread else self._writing).append(job)
+
+    def _worth_prefilling(self, more_will_come: bool) -> bool:
+        """A chunk costs the same however full it is, so a few slots may wait for more prompts to fill it."""
+        if not any(self._reading):
+            return False
+        is_full = any(sum(job.unread for job in queue) >= self._chunk for queue in self._reading)
+        return is_full or not more_will_come or 7 * sum(map(len, self._reading)) > len(self._writing)
+
+    def _prefill(self) -> None:
+        chunk = steps.Chunk(*np.zeros((len(steps.Chunk._fields), len(self._reading), self._chunk), np.int32))
+        chunk.slots[:] = -1
+        for replica, queue in enumerate(self._reading):
+            start = 0
+            while queue and start < self._chunk:
+                job = queue[0]
+                end = min(start + job.unread, self._chunk)
+                positions = job.prefilled + np.arange(end - start)
+                values = job.prompt[positions], positions, len(job.prompt), job.slot % self._own_slots, end
+                for array, value in zip(chunk, values, strict=True):
+                    array[replica, start:end] = value
+                job.prefilled, start = job.prefilled + end - start, end
+                if not job.unread:
+                    self._writing.append(queue.popleft())
+        self._cache = steps.prefill(self._decoder, self._cache, jax.tree.map(np.ravel, chunk))
+
+    def _decode(self, most: int) -> list[Reply]:
+        count = self._own_slots * len(self._reading)
+        slots = steps.Slots(*np.zeros((4, count), np.int32), np.zeros((count, 2), np.uint32))  # type: ignore[call-arg]
+        for job in self._writing:
+            ids, length = job.reply.ids, len(job.prompt)
+            last = ids[-1] if ids else job.prompt[-1]
+            values = last, length + len(ids) - 1, length, self._sampling.max_new_tokens - len(ids), job.seed
+            for array, value in zip(slots, values, strict=True):
+                array[job.slot] = value
+        self._cache, drawn = steps.decode(self._decoder, self._cache, slots, self._filter, self._stops, np.int32(most))
+        tokens, log_probabilities = (array.tolist() for array in jax.device_get(drawn))
+        grown = self._writing
+        for job in grown:
+            self._extend(job, tokens[job.slot], log_probabilities[job.slot])
+        self._writing = [job for job in grown if not job.reply.finish]
+        self._free.extend(job.slot for job in grown if job.reply.finish)
+        return [job.reply for job in grown]
+
+    def _extend(self, job: Job, tokens: list[int], log_probabilities: list[float]) -> None:
+        reply = job.reply
+        for token, log_probability in zip(tokens, log_probabilities, strict=True):
+            if token < 0 or reply.finish:
+                return
+            if not math.isfinite(log_probability):
+                raise UserError(f"the logits for prompt {reply.index + 1} are not finite: use an undamaged checkpoint")
+            reply.ids.append(token)
+            reply.log_probabilities.append(log_probability)
+            if job.text:
+                job.text.add(token)
+            if self._stops[token] or (job.text and job.text.stopped):
+                reply.finish = "stop"
+            elif len(reply.ids) == self._sampling.max_new_tokens:
+                reply.finish = "length"

@@ -1,0 +1,53 @@
+"""Decodes a reply as its tokens arrive, in time linear in its length."""
+
+from collections.abc import Sequence
+
+from intern_jax.text.tokenizer import Tokenizer
+
+_REPLACEMENT = "\ufffd"
+_CHARACTER_BYTES = 4
+
+
+class TextStream:
+    """Holds back what may be part of a character or of a stop string. The text ends before the first stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stop_strings: Sequence[str] = ()) -> None:
+        self._tokenizer, self._stop_strings = tokenizer, stop_strings
+        self._control = set(tokenizer.control_ids.values())
+        # The last few ids, and how much of their text is out. Decoders treat the space at a text's start specially,
+        # so an id is always decoded after the one before it.
+        self._window: list[int] = []
+        self._taken = 0
+        self._held = ""
+        self.stopped = False
+
+    def add(self, token: int) -> str:
+        if self.stopped or token in self._control:
+            return ""
+        self._window.append(token)
+        text = self._tokenizer.decode(self._window)
+        # Each byte of an unfinished character shows as at most one replacement character.
+        certain = max(len(text.rstrip(_REPLACEMENT)), len(text) - _CHARACTER_BYTES + 1, self._taken)
+        new, self._taken = text[self._taken : certain], certain
+        if len(self._window) > 4 * _CHARACTER_BYTES:
+            self._window = self._window[-2 * _CHARACTER_BYTES :]
+            self._taken = len(self._tokenizer.decode(self._window)) - (len(text) - certain)
+        return self._release(new)
+
+    def flush(self) -> str:
+        """What is still held back, once the reply has ended."""
+        unfinished = "" if self.stopped else self._tokenizer.decode(self._window)[self._taken :]
+        text = self._release(unfinished) + self._held
+        self._window, self._taken, self._held = [], 0, ""
+        return text
+
+    def _release(self, new: str) -> str:
+        text = self._held + new
+        found = [(start + len(stop), start) for stop in self._stop_strings if (start := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stop_strings))
+        end = next(starts, len(text))
+        self._held = text[end:]
+        return text[:end]
