@@ -9,6 +9,7 @@ from intern_jax.data.batch import Batch
 def pack(
     ids: Int[np.ndarray, "rows length_plus_1"],
     is_last: Bool[np.ndarray, "rows length_plus_1"],
+    is_target: Bool[np.ndarray, "rows length_plus_1"],
     counts: Int[np.ndarray, " rows"],
     sources: Int[np.ndarray, " rows"],
 ) -> Batch:
@@ -16,7 +17,7 @@ def pack(
     rows, length = len(ids), ids.shape[1] - 1
     # Each padding token is a document of its own.
     is_last = is_last[:, :-1] | (np.arange(length) >= counts[:, None])
-    has_target = ~is_last & (ids[:, 1:] >= 0)
+    has_target = ~is_last & is_target[:, 1:]
 
     is_last[:, -1] = True
     ends = np.flatnonzero(is_last) + 1
@@ -24,7 +25,7 @@ def pack(
     visible_until = ((ends - 1) % length + 1).astype(np.int32)
     starts = (visible_until - lengths).astype(np.int32)
     return Batch(
-        tokens=np.abs(ids[:, :-1]),
+        tokens=ids[:, :-1].copy(),
         targets=ids[:, 1:] * has_target,
         positions=np.arange(length, dtype=np.int32) - starts.repeat(lengths).reshape(rows, length),
         visible_until=visible_until.repeat(lengths).reshape(rows, length),

@@ -98,37 +98,46 @@ def open_stores(files: list[File], tokenizer: Tokenizer | None, *, vocab_size: i
         raise UserError(f"{remote[0].name}: a token store is memory-mapped, so copy or mount it on a local path")
     stores = [Store(Path(file.name).expanduser().parent) for file in manifests]
     if bins:
-        stores.append(_cached(bins, [], lambda folder: convert_bin_files(bins, folder)))
+        stores.append(cached_store(bins, [], lambda folder: convert_bin_files(bins, folder)))
     if texts:
         if tokenizer is None:
             raise UserError(f"{texts[0].name} is text, and there is no tokenizer: set `tokenizer`")
         settings = [tokenizer.fingerprint, tokenizer.bos_id, tokenizer.eos_id, text_field]
         stores.append(
-            _cached(texts, settings, lambda out: tokenize_files(texts, tokenizer, out, text_field=text_field))
+            cached_store(texts, settings, lambda out: tokenize_files(texts, tokenizer, out, text_field=text_field))
         )
     for store in stores:
-        if tokenizer and store.tokenizer not in (None, tokenizer.fingerprint):
-            raise UserError(
-                f"{store.folder} was made by another tokenizer: tokenize again, or set tokenizer={store.folder}"
-            )
-        if store.largest_id >= vocab_size:
-            origin = f" (in {store.folder})" if store.folder.parent != _cache() else ""
-            raise UserError(
-                f"{store.largest_id_place}{origin}: token {store.largest_id} is outside the model's vocabulary of "
-                f"{vocab_size}: use the tokenizer that belongs to the model"
-            )
+        check_store(store, tokenizer, vocab_size)
     return stores
+
+
+def check_store(store: Store, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+    if tokenizer and store.tokenizer not in (None, tokenizer.fingerprint):
+        raise UserError(
+            f"{store.folder} was made by another tokenizer: tokenize again, or set tokenizer={store.folder}"
+        )
+    if store.largest_id >= vocab_size:
+        origin = f" (in {store.folder})" if store.folder.parent != _cache() else ""
+        raise UserError(
+            f"{store.largest_id_place}{origin}: token {store.largest_id} is outside the model's vocabulary of "
+            f"{vocab_size}: use the tokenizer that belongs to the model"
+        )
 
 
 def _cache() -> Path:
     return cache_folder() / "tokens"
 
 
-def _cached(files: list[File], settings: list[Any], build: Callable[[Path], None]) -> Store:
+def cached_store(files: list[File], settings: list[Any], build: Callable[[Path], None]) -> Store:
     key = [VERSION, _READER_VERSION, settings, [(file.address, file.stamp) for file in files]]
+    what = "the tokens of " + files[0].name + ", ..." * (len(files) > 1)
+    return Store(cached_folder(key, what, build))
+
+
+def cached_folder(key: list[Any], what: str, build: Callable[[Path], None]) -> Path:
     folder = _cache() / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
     if not folder.exists():
-        log.info("Preparing the tokens of %s, once, in %s", files[0].name + ", ..." * (len(files) > 1), folder)
+        log.info("Preparing %s, once, in %s", what, folder)
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
@@ -142,7 +151,7 @@ def _cached(files: list[File], settings: list[Any], build: Callable[[Path], None
                 if isinstance(error, UserError):
                     raise
                 raise UserError(f"{folder.parent}: {error.strerror}: set INTERN_JAX_CACHE to another folder") from None
-    return Store(folder)
+    return folder
 
 
 def _remove_abandoned_builds() -> None:

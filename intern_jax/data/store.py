@@ -37,6 +37,10 @@ def is_tokenized(file: File) -> bool:
     return is_store(file) or file.suffix == ".bin"
 
 
+def token_type(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 1 << 16 else "<i4"
+
+
 def write_store(folder: Path, chunks: Iterable[Documents], *, dtype: str, tokenizer: str | None) -> None:
     """Fills an empty folder. `tokenizer` is the fingerprint of the one that made the tokens, if that is known."""
     token_hash, end_hash = hashlib.sha256(), hashlib.sha256()
@@ -98,9 +102,9 @@ class Store:
     @functools.lru_cache(maxsize=128)  # noqa: B019
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         """The tokens, and the index just past each document, both mapped from the disk."""
-        return _map(self.folder / TOKENS, self._dtype), _map(self.folder / ENDS, np.dtype(_END_TYPE))
+        return map_array(self.folder / TOKENS, self._dtype), map_array(self.folder / ENDS, np.dtype(_END_TYPE))
 
 
-def _map(path: Path, dtype: np.dtype) -> np.ndarray:
+def map_array(path: Path, dtype: np.dtype) -> np.ndarray:
     with path.open("rb") as file:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from intern_jax.data.store import Documents, is_tokenized, write_store
+from intern_jax.data.store import Documents, is_tokenized, token_type, write_store
 from intern_jax.errors import UserError
 from intern_jax.files.listing import File, Inputs, find_files, refuse_mixed_splits
 from intern_jax.files.reader import read_records
@@ -41,7 +41,7 @@ def tokenize_files(
     log.info("Files to tokenize: %s", ", ".join(f"{count:,} ({kind})" for kind, count in kinds.most_common(8)))
     _check_first_records(files, text_field)
     chunks = _encode_in_order(_chunks(read_texts(files, text_field)), tokenizer, workers or _cores())
-    dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<i4"
+    dtype = token_type(tokenizer.vocab_size)
     write_store(folder, with_progress(chunks, files), dtype=dtype, tokenizer=tokenizer.fingerprint)
 
 

@@ -1,0 +1,163 @@
+"""The layouts that files of conversations come in, each turned into OpenAI-shaped messages."""
+
+import json
+from typing import Any
+
+from intern_jax.errors import UserError
+from intern_jax.files.reader import Record
+from intern_jax.text.messages import Chat, checked_chat
+
+EXPECTED = (
+    '"messages" with "role" and "content" (OpenAI), "conversations" with "from" and "value" (ShareGPT), '
+    '"conversation" with "input" and "output" (xtuner), "instruction" and "output" (Alpaca), '
+    'or "prompt" and "completion"'
+)
+_LISTS = ("messages", "conversations", "conversation")
+_ROLES = {
+    "human": "user",
+    "developer": "system",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "ipython"), "tool"),
+}
+
+_Fields = dict[str, Any]
+
+
+def is_chat(record: Record) -> bool:
+    return isinstance(record.value, list) or not fields_of(record.value).keys().isdisjoint(
+        (*_LISTS, "instruction", "completion")
+    )
+
+
+def chat_of(record: Record) -> Chat:
+    """The messages and tools for `encode_chat`. The conversation need not end with a reply."""
+    try:
+        return _chat({"messages": record.value} if isinstance(record.value, list) else record.value)
+    except UserError as error:
+        raise UserError(f"{record.place}: {error}") from None
+
+
+def _chat(value: Any) -> Chat:
+    fields = fields_of(value)
+    if fields.get("image") or fields.get("images"):
+        raise UserError("this conversation has images, and the model reads only text: remove it")
+    if key := next((key for key in _LISTS if key in fields), None):
+        messages = _turns(_list(fields[key], key))
+    elif "instruction" in fields:
+        messages = _alpaca(fields)
+    elif "prompt" in fields and "completion" in fields:
+        prompt = [message | {"weight": 0} for message in _said("user", fields["prompt"])]
+        messages = prompt + _said("assistant", fields["completion"])
+    else:
+        raise _unknown("a record", value)
+    if (system := _text(fields.get("system"), "system")).strip():
+        opening = {"role": "system", "content": system}
+        messages = messages if messages[:1] == [opening] else [opening, *messages]
+    return checked_chat(messages, _list(fields.get("tools") or fields.get("functions"), "tools"))
+
+
+def _alpaca(fields: _Fields) -> list[_Fields]:
+    messages = []
+    for pair in _list(fields.get("history"), "history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise UserError(f'"history" holds {pair!r:.60}: make it a list of [question, answer] pairs')
+        messages += _exchange({"input": pair[0], "output": pair[1]})
+    asked = (_text(fields.get(key), key) for key in ("instruction", "input"))
+    return messages + _exchange({"input": "\n".join(filter(str.strip, asked)), "output": fields.get("output")})
+
+
+def _exchange(turn: _Fields) -> list[_Fields]:
+    system = _text(turn.get("system"), "system")
+    messages: list[_Fields] = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": _text(turn["input"], "input")})
+    if turn.get("output") is not None:
+        reply = _text(turn["output"], "output")
+        messages.append({"role": "assistant", "content": reply, "weight": turn.get("output_with_loss")})
+    return messages
+
+
+def _said(role: str, value: Any) -> list[_Fields]:
+    return _turns(value) if isinstance(value, list) else [{"role": role, "content": _text(value, role)}]
+
+
+def _turns(turns: list[Any]) -> list[_Fields]:
+    messages: list[_Fields] = []
+    for given in turns:
+        turn = fields_of(given)
+        speaker = turn.get("role", turn.get("from"))
+        if isinstance(speaker, str):
+            speaker = speaker.strip().lower()
+            message = _message(speaker, turn)
+            # ShareGPT gives a call a turn of its own, but a model that ended its turn would never make the call.
+            if speaker == "function_call" and messages and messages[-1]["role"] == "assistant":
+                messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+            else:
+                messages.append(message)
+        elif "input" in turn:
+            messages += _exchange(turn)
+        else:
+            raise _unknown("a turn", given)
+    return messages
+
+
+def _message(speaker: str, turn: _Fields) -> _Fields:
+    role, content = _ROLES.get(speaker, speaker), turn.get("content", turn.get("value"))
+    calls = _list(turn.get("tool_calls") or turn.get("function_call"), "tool_calls")
+    reasoning = _text(turn.get("reasoning_content"), "reasoning_content")
+    texts = [_thought(reasoning)] if reasoning else []
+    if speaker == "function_call":
+        calls = calls + _list(content, speaker)
+    elif isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content) and content:
+        for part in content:
+            kind, value = part["type"], part.get("text") or part.get("value")
+            if kind == "tool_call":
+                calls = calls + _list(value, kind)
+            elif kind in ("text", "input_text", "output_text", "reasoning"):
+                texts.append(_thought(_text(value, kind)) if kind == "reasoning" else _text(value, kind))
+            else:
+                raise UserError(f"a message has a part of type {kind!r:.40}, and the model reads only text: remove it")
+    elif role in ("tool", "environment") and not isinstance(content, str | None):
+        texts.append(json.dumps(content, ensure_ascii=False, default=str))
+    elif content is None and not calls:
+        raise UserError(f'a turn of {speaker!r:.40} has no "content" or "value": put its text there')
+    else:
+        texts.append(_text(content, "content"))
+
+    message = {"role": role, "content": "".join(texts)}
+    extras = {"name": turn.get("name") or None, "weight": turn.get("weight", turn.get("loss"))}
+    if calls:
+        extras["tool_calls"] = [{"function": call} if "name" in fields_of(call) else call for call in calls]
+    return message | {key: value for key, value in extras.items() if value is not None}
+
+
+def _thought(text: str) -> str:
+    return f"<think>\n{text.strip()}\n</think>\n\n"
+
+
+def fields_of(value: Any) -> _Fields:
+    """Tables give every record every column, so a null is the same as a missing field."""
+    return {key.lower(): item for key, item in value.items() if item is not None} if isinstance(value, dict) else {}
+
+
+def _text(value: Any, key: str) -> str:
+    if value is None or type(value) in (str, int):
+        return "" if value is None else str(value)
+    raise UserError(f'"{key}" holds {value!r:.60}, not text: put it in quotes')
+
+
+def _list(value: Any, key: str) -> list[Any]:
+    """Takes JSON in a string too, as tables hold lists that way."""
+    try:
+        parsed = json.loads(value.strip() or "[]") if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        parsed = value
+    if parsed is None or isinstance(parsed, dict):
+        return [parsed] if parsed else []
+    if not isinstance(parsed, list):
+        raise UserError(f'"{key}" holds {value!r:.60}: make it a JSON list')
+    return parsed
+
+
+def _unknown(what: str, value: Any) -> UserError:
+    found = f"has the fields {list(fields_of(value))!r:.200}" if isinstance(value, dict) else f"is {value!r:.60}"
+    return UserError(f"{what} {found}, which is no known layout: give each conversation {EXPECTED}")

@@ -1,0 +1,118 @@
+"""Rows for fine-tuning: whole conversations, with pre-training text mixed in if it is asked for."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from intern_jax.data.best_fit import plan_rows
+from intern_jax.data.chat_layouts import EXPECTED, chat_of, fields_of, is_chat
+from intern_jax.data.chat_store import ChatStore
+from intern_jax.data.config import DataConfig
+from intern_jax.data.pretraining import TextCorpus
+from intern_jax.data.rows import Corpus, Rows, open_rows
+from intern_jax.data.sources import cached_folder, open_stores
+from intern_jax.data.store import Store, is_tokenized
+from intern_jax.data.stream import MAX_HELD_OUT_TOKENS
+from intern_jax.errors import UserError
+from intern_jax.files.listing import File
+from intern_jax.files.reader import read_records
+from intern_jax.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_PLAN_VERSION = 1  # Raise it when the same conversations would be packed in another way.
+_PLAN_FILES = ("order.npy", "bounds.npy")
+
+
+def open_chats(
+    config: DataConfig, tokenizer: Tokenizer, *, vocab_size: int, seq_len: int, seed: int
+) -> tuple[Rows, Rows | None]:
+    def open_corpus(files: list[File]) -> Corpus:
+        kinds = {_holds_chats(file, config.text_field): file.name for file in files}
+        if len(kinds) > 1:
+            raise UserError(
+                f"{kinds[True]} holds conversations and {kinds[False]} plain text or tokens: "
+                "leave one out, or give each a source of its own"
+            )
+        if True in kinds:
+            return ChatCorpus(ChatStore(files, tokenizer, vocab_size))
+        log.warning("%s holds no conversations, so it is read as pre-training text", kinds[False])
+        return TextCorpus(open_stores(files, tokenizer, vocab_size=vocab_size, text_field=config.text_field))
+
+    return open_rows(config, open_corpus, seq_len=seq_len, seed=seed)
+
+
+def _holds_chats(file: File, text_field: str) -> bool:
+    if is_tokenized(file):
+        return False
+    first = next(read_records([file]))
+    if not is_chat(first) and (isinstance(first.value, str) or text_field.lower() in fields_of(first.value)):
+        return False
+    chat_of(first)  # Finds an unknown layout now, not hours into the job.
+    return True
+
+
+class ChatRows:
+    def __init__(self, chats: ChatStore, chosen: np.ndarray, lengths: np.ndarray, seq_len: int) -> None:
+        def save_plan(folder: Path) -> None:
+            order, bounds = plan_rows(lengths[chosen], seq_len)
+            for name, array in zip(_PLAN_FILES, (np.flatnonzero(chosen)[order], bounds), strict=True):
+                np.save(folder / name, array)
+
+        self._chats, self.token_count = chats, int(lengths.sum(where=chosen))
+        key = [_PLAN_VERSION, chats.sha256, seq_len, hashlib.sha256(chosen.data).hexdigest()]
+        folder = cached_folder(key, f"the packing of {chosen.sum():,} conversations", save_plan)
+        self._order, self._bounds = (np.load(folder / name, mmap_mode="r") for name in _PLAN_FILES)
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def read(self, row: int, ids: np.ndarray, is_last: np.ndarray, is_target: np.ndarray) -> int:
+        tokens, ends = self._chats.store.arrays()
+        count = 0
+        for conversation in self._order[self._bounds[row] : self._bounds[row + 1]].tolist():
+            start, stop = int(ends[conversation - 1]) if conversation else 0, int(ends[conversation])
+            ids[count : count + stop - start] = tokens[start:stop]
+            is_target[count : count + stop - start] = self._chats.trained[start:stop]
+            count += stop - start
+            is_last[count - 1] = True
+        return count
+
+
+class ChatCorpus:
+    def __init__(self, chats: ChatStore) -> None:
+        self._chats = chats
+        self.stores: Sequence[Store] = [chats.store]
+        self.sha256 = hashlib.sha256(chats.sha256.encode()).hexdigest()
+
+    def split(self, hold_out: float, seq_len: int) -> tuple[ChatRows, ChatRows]:
+        chats, lengths = self._chats, self._chats.lengths()
+        has_target = chats.notes["has_target"]
+        if not has_target.any():
+            raise UserError(f"{chats.place(0)}: no conversation has a reply to train on: give each one {EXPECTED}")
+        usable = has_target & (lengths <= seq_len)
+        if not usable.any():
+            raise UserError(
+                f"{chats.place(0)}: no conversation fits in seq_len={seq_len}; "
+                f"they have {lengths[has_target].min():,} to {lengths.max():,} tokens: raise seq_len"
+            )
+        self._report(~has_target, "that have no reply to train on")
+        self._report(has_target & ~usable, f"that are longer than seq_len={seq_len} (up to {lengths.max():,} tokens)")
+        held_out = usable & _held_out(chats.notes["checksum"], lengths, hold_out)
+        if np.array_equal(held_out, usable):
+            held_out[:] = False
+        return ChatRows(chats, usable & ~held_out, lengths, seq_len), ChatRows(chats, held_out, lengths, seq_len)
+
+    def _report(self, left_out: np.ndarray, cause: str) -> None:
+        if count := int(left_out.sum()):
+            first = self._chats.place(int(left_out.argmax()))
+            log.warning("Left out %d of %d conversations %s; the first is %s", count, len(left_out), cause, first)
+
+
+def _held_out(checksums: np.ndarray, lengths: np.ndarray, share: float) -> np.ndarray:
+    """Those with the lowest checksums, so that all copies of a conversation fall on the same side."""
+    count = int(min(share * len(lengths), MAX_HELD_OUT_TOKENS / lengths.mean()))
+    return checksums < np.partition(checksums, count)[count]

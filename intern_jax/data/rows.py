@@ -1,0 +1,148 @@
+"""Sources' rows, shuffled and mixed, and the way to them from a config."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, Protocol
+
+import numpy as np
+
+from intern_jax.data.batch import Batch
+from intern_jax.data.config import DataConfig
+from intern_jax.data.order import Mixture, mixed_order
+from intern_jax.data.packing import pack
+from intern_jax.data.sources import find_sources, refuse_leaks, without_validation_files
+from intern_jax.data.store import Store
+from intern_jax.errors import UserError
+from intern_jax.files.listing import File
+
+log = logging.getLogger(__name__)
+
+_MAX_HOLD_OUT = 0.1  # Much beyond it, held-out passages that move to documents' ends could overlap.
+
+
+class RowSource(Protocol):
+    token_count: int
+
+    def __len__(self) -> int: ...
+
+    def read(self, row: int, ids: np.ndarray, is_last: np.ndarray, is_target: np.ndarray) -> int:
+        """Fills arrays of zeros, each one longer than a row, and returns how many tokens there were."""
+
+
+class Corpus(Protocol):
+    """One source's files, tokenized."""
+
+    stores: Sequence[Store]
+    sha256: str
+
+    def split(self, hold_out: float, seq_len: int) -> tuple[RowSource, RowSource]:
+        """The rows that are kept, and those that are held out."""
+
+
+class Rows:
+    """Indices go on without end; `len` is the rows of one pass over all sources."""
+
+    def __init__(
+        self,
+        sources: dict[str, RowSource],
+        *,
+        seq_len: int,
+        seed: int,
+        identity: dict[str, Any],
+        shares: list[int] | None = None,
+    ) -> None:
+        self.names = tuple(sources)
+        self.identity = identity
+        self._sources, self._seq_len = list(sources.values()), seq_len
+        self._sizes = [len(source) for source in self._sources]
+        self._mixture = Mixture(shares or self._sizes)
+        self._order = mixed_order(self._mixture, self._sizes, [f"{seed}/{name}" for name in self.names])
+
+    def __len__(self) -> int:
+        return sum(self._sizes)
+
+    def take(self, indices: np.ndarray) -> Batch:
+        """A batch whose leading axes are those of `indices`. A negative index gives a row of padding."""
+        indices = np.asarray(indices)
+        ids = np.zeros((indices.size, self._seq_len + 1), np.int32)
+        is_last, is_target = np.zeros((2, *ids.shape), bool)
+        counts, sources = np.zeros((2, indices.size), np.int32)
+        for at, index in enumerate(indices.ravel().tolist()):
+            if index >= 0:
+                source, row = self._order[index]
+                sources[at] = source
+                counts[at] = self._sources[source].read(row, ids[at], is_last[at], is_target[at])
+        batch = pack(ids, is_last, is_target, counts, sources)
+        return Batch(*(array.reshape(*indices.shape, self._seq_len) for array in batch))
+
+    def passes(self, rows_consumed: int) -> dict[str, float]:
+        counts = self._mixture.counts(int(rows_consumed))
+        return {name: count / max(size, 1) for name, count, size in zip(self.names, counts, self._sizes, strict=True)}
+
+
+def open_rows(
+    config: DataConfig, open_corpus: Callable[[list[File]], Corpus], *, seq_len: int, seed: int
+) -> tuple[Rows, Rows | None]:
+    """The training rows, and the validation rows if there are any."""
+    if not 0 <= config.hold_out <= _MAX_HOLD_OUT:
+        raise UserError(f"data.hold_out is {config.hold_out}: use a share from 0 to {_MAX_HOLD_OUT}")
+    train_files, validation_files = find_sources(config.train), find_sources(config.validation)
+    if not train_files:
+        raise UserError("data.train is empty: name the files or the token store to train on")
+    train_files = without_validation_files(train_files, validation_files)
+    refuse_leaks(train_files)
+    shares = _shares(config.weights, list(train_files))
+
+    train_corpora = {name: open_corpus(files) for name, files in train_files.items()}
+    validation_corpora = {name: open_corpus(files) for name, files in validation_files.items()}
+    _refuse_mixed_tokenizers(
+        [store for corpus in [*train_corpora.values(), *validation_corpora.values()] for store in corpus.stores]
+    )
+    hold_out = 0.0 if validation_corpora else config.hold_out
+    train, validation = {}, {name: corpus.split(0.0, seq_len)[0] for name, corpus in validation_corpora.items()}
+    for name, corpus in train_corpora.items():
+        train[name], held_out = corpus.split(hold_out, seq_len)
+        if hold_out:
+            validation[name] = held_out
+    for purpose, sources in (("training", train), ("validation", validation)):
+        counts = ", ".join(f"{name} {source.token_count:,}" for name, source in sources.items())
+        log.info("Tokens for %s: %s", purpose, counts or "none")
+
+    identity = {
+        "sources": _hashes(train_corpora),
+        "weights": {name: share / sum(shares) for name, share in zip(train, shares, strict=True)} if shares else {},
+        "hold_out": hold_out,
+    }
+    train_rows = Rows(train, seq_len=seq_len, seed=seed, identity=identity, shares=shares)
+    if not any(validation.values()):
+        return train_rows, None
+    # The seed is fixed, so that runs with other seeds validate on the same prefix.
+    identity = {"sources": _hashes(validation_corpora or train_corpora), "weights": {}, "hold_out": hold_out}
+    return train_rows, Rows(validation, seq_len=seq_len, seed=0, identity=identity)
+
+
+def _hashes(corpora: dict[str, Corpus]) -> dict[str, str]:
+    return {name: corpus.sha256 for name, corpus in corpora.items()}
+
+
+def _shares(weights: Mapping[str, float], names: list[str]) -> list[int] | None:
+    """Whole numbers in the ratio of the weights, so that 0.1 and 0.3 mix exactly as 1 and 3 do."""
+    weights = dict(weights.items())
+    if not weights:
+        return None
+    if set(weights) != set(names):
+        raise UserError(f"data.weights names {sorted(weights)}, but the sources are {names}: give each one a weight")
+    values = [weights[name] for name in names]
+    if not all(isinstance(value, int | float) and 0 <= value < math.inf for value in values) or not any(values):
+        raise UserError(f"data.weights is {weights}: use numbers from 0 up, at least one of them above 0")
+    fractions = [Fraction(str(value)) for value in values]
+    scale = math.lcm(*(fraction.denominator for fraction in fractions))
+    return [int(fraction * scale) for fraction in fractions]
+
+
+def _refuse_mixed_tokenizers(stores: list[Store]) -> None:
+    folders = list({store.tokenizer: store.folder for store in stores if store.tokenizer}.values())
+    if len(folders) > 1:
+        raise UserError(f"{folders[0]} and {folders[1]} were made by different tokenizers: tokenize both with one")
