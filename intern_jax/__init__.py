@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from intern_jax.chat.conversation import Chat
+    from intern_jax.chat.interpreter import Limits
     from intern_jax.checkpoints.hf_export import export_model
     from intern_jax.checkpoints.loading import load_model
     from intern_jax.errors import UserError
@@ -11,9 +13,11 @@ if TYPE_CHECKING:
     from intern_jax.mesh.layout import MeshConfig
     from intern_jax.text.tokenizer import load_tokenizer
 
-__all__ = ["MeshConfig", "UserError", "export_model", "generate", "load_model", "load_tokenizer"]
+__all__ = ["Chat", "Limits", "MeshConfig", "UserError", "export_model", "generate", "load_model", "load_tokenizer"]
 
 _HOMES = {
+    "Chat": "chat.conversation",
+    "Limits": "chat.interpreter",
     "MeshConfig": "mesh.layout",
     "UserError": "errors",
     "export_model": "checkpoints.hf_export",

@@ -26,7 +26,7 @@ class Functions:
         for function in map(_Function, functions):
             if self._by_name.setdefault(function.name, function) is not function:
                 raise UserError(f"two functions are named {function.name}: rename one")
-        self.schemas = [{"type": "function", "function": function.schema} for function in self._by_name.values()]
+        self.schemas = [function.schema for function in self._by_name.values()]
 
     def call(self, name: str, arguments: Mapping[str, Any]) -> str:
         """The result as text, or what went wrong in words that let the model try again."""
@@ -76,7 +76,7 @@ class _Function:
         self._types = {p.name: _schema(p.annotation, f"{self.name}({p.name})") for p in named}
         properties = {name: kind | _description(name, "\n".join(sections)) for name, kind in self._types.items()}
         self._required = [parameter.name for parameter in named if parameter.default is parameter.empty]
-        self.schema = {
+        self.schema: Schema = {
             "name": self.name,
             "description": " ".join(summary.split()),
             "parameters": {"type": "object", "properties": properties, "required": self._required},

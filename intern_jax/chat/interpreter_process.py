@@ -34,7 +34,11 @@ def supervise(parent: int, channel: int, memory_bytes: int, file_bytes: int) -> 
         _limit(resource.RLIMIT_AS, memory_bytes)
         _limit(resource.RLIMIT_FSIZE, file_bytes)
         _limit(resource.RLIMIT_CORE, 0)
-        _serve(channel)
+        try:
+            _serve(channel)
+        except MemoryError:  # Too little is left even for a traceback.
+            os.write(2, b"MemoryError\n")
+            os._exit(1)
         os._exit(0)
 
     status = _wait(parent, worker)

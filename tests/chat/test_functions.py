@@ -59,12 +59,12 @@ def test_the_schema_follows_the_signature_and_docstring():
     }
     parameters = {"type": "object", "properties": properties, "required": ["city"]}
     described = {"name": "forecast", "description": "Look up the weather in a city.", "parameters": parameters}
-    assert Functions([forecast]).schemas == [{"type": "function", "function": described}]
+    assert Functions([forecast]).schemas == [described]
 
 
 @pytest.mark.parametrize("function", [sphinx, numpy])
 def test_other_styles_of_docstring(function):
-    described = Functions([function]).schemas[0]["function"]
+    described = Functions([function]).schemas[0]
     assert described["description"] == "Look up the weather in a city."
     assert described["parameters"]["properties"] == {
         "city": {"description": "Its name, such as 上海."},

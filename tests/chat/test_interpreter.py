@@ -73,6 +73,12 @@ def test_an_error_keeps_the_state(python, code, cause):
     assert python.run("x") == Execution("ok", "1\n")
 
 
+def test_memory_that_fills_up_slowly_is_named_as_the_cause():
+    with Interpreter(Limits(memory_mib=60)) as python:
+        failed = python.run("x = []\nwhile True: x.append(str(len(x)))")
+    assert failed.status != "ok" and "MemoryError" in failed.output and "intern_jax" not in failed.output
+
+
 def test_long_output_keeps_its_ends(python):
     text = "".join(f"{n}好\n" for n in range(100_000))
     output = python.run("print(''.join(f'{n}好\\n' for n in range(100_000)), end='')").output

@@ -1,0 +1,146 @@
+"""Reads a reply, id by id, as text and calls to tools."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from intern_jax.text.control import TOOL_NAMES
+from intern_jax.text.streaming import TextStream
+from intern_jax.text.tokenizer import Tokenizer
+
+PLUGIN, INTERPRETER = TOOL_NAMES
+_ACTION, _TAGS = ("<|action_start|>", "<|action_end|>"), ("<tool_call>", "</tool_call>")
+
+_DEEPEST = 50
+_TAG = re.compile("(" + "|".join(_TAGS) + ")")
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.S)
+_FENCED = re.compile(r"(```++)(?:[\w ]*\r?\n|(?:python|json) )?(.*)\1", re.S)
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    name: str
+    arguments: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{name}={value!r}' for name, value in self.arguments.items())})"
+
+
+@dataclass(frozen=True)
+class CodeCall:
+    code: str
+
+    def __str__(self) -> str:
+        return self.code
+
+
+@dataclass(frozen=True)
+class MalformedCall:
+    tool: str
+    text: str
+    problem: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Call = FunctionCall | CodeCall | MalformedCall
+
+
+def has_action_tokens(tokenizer: Tokenizer) -> bool:
+    return tokenizer.control_ids.keys() >= {*_ACTION, *TOOL_NAMES}
+
+
+class ReplyParser:
+    """Markers are ids if the vocabulary has them. Otherwise they are tags in the text, unless no tool was offered."""
+
+    def __init__(self, tokenizer: Tokenizer, tools_offered: bool = True, stop_strings: Sequence[str] = ()) -> None:
+        self._tokenizer, self._decoder = tokenizer, TextStream(tokenizer, stop_strings)
+        self._start, self._end = _ACTION if has_action_tokens(tokenizer) else _TAGS
+        markers = {self._start, self._end, PLUGIN, INTERPRETER} & tokenizer.control_ids.keys()
+        self._markers = {tokenizer.control_ids[name]: name for name in markers}
+        self._reads_tags = tools_offered and self._start not in markers
+        self._held = ""  # may be the first part of a tag
+        self._body: str | None = None  # of the open call
+        self._tool, self._after_call = PLUGIN, False
+        self.stopped = False  # The model ended its turn, and was not cut off.
+
+    def add(self, token: int) -> list[str | Call]:
+        if token in self._tokenizer.stop_ids:
+            self.stopped = True
+            return []
+        if token in self._markers:
+            return self._decoded(self._decoder.flush()) + self._marker(self._markers[token])
+        return self._decoded(self._decoder.add(token))
+
+    def finish(self) -> list[str | Call]:
+        pieces = self._decoded(self._decoder.flush())
+        if self.stopped:
+            return pieces + self._text(self._held) + self._close()
+        if self._body is not None:  # Half of a program may be valid, and do the wrong thing.
+            pieces.append(MalformedCall(self._tool, self._body.strip(), "was cut off"))
+        return pieces
+
+    def _decoded(self, text: str) -> list[str | Call]:
+        if not self._reads_tags:
+            return self._text(text)
+        *parts, rest = _TAG.split(self._held + text)
+        last = rest[rest.rfind("<") :]
+        self._held = last if any(tag.startswith(last) for tag in _TAGS) else ""
+        pieces: list[str | Call] = []
+        for part in (*parts, rest.removesuffix(self._held)):
+            is_marker = part in _TAGS and '"' not in _JSON_STRING.sub("", self._body or "")
+            pieces += self._marker(part) if is_marker else self._text(part)
+        return pieces
+
+    def _text(self, text: str) -> list[str | Call]:
+        if self._body is not None:
+            self._body += text
+        elif text := text.lstrip() if self._after_call else text:
+            self._after_call = False
+            return [text]
+        return []
+
+    def _marker(self, name: str) -> list[str | Call]:
+        if name in (PLUGIN, INTERPRETER):
+            self._tool = name
+            return []
+        closed = self._close()
+        if name == self._start:
+            self._body, self._tool = "", PLUGIN
+        return closed
+
+    def _close(self) -> list[str | Call]:
+        if self._body is None:
+            return []
+        body, self._body, self._after_call = self._body.strip(), None, True
+        if fenced := _FENCED.fullmatch(body):
+            body = fenced[2].strip()
+        return [CodeCall(body) if self._tool == INTERPRETER else _function_call(body)]
+
+
+def _function_call(body: str) -> FunctionCall | MalformedCall:
+    try:
+        call = json.loads(body, strict=False)
+        if not isinstance(call, dict) or not isinstance(name := call.pop("name", None), str):
+            return MalformedCall(PLUGIN, body, 'is not a JSON object with a "name"')
+        # Arguments under some other key must not pass for none.
+        arguments = call.get("parameters", call.get("arguments", None if call else {}))
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments, strict=False)
+        # The call will be written into the next prompt.
+        json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()
+        if _depth(arguments) > _DEEPEST:
+            return MalformedCall(PLUGIN, body, f"is nested more than {_DEEPEST} deep")
+    except (ValueError, RecursionError) as error:
+        return MalformedCall(PLUGIN, body, f"is not valid JSON ({error})")
+    if not isinstance(arguments, dict):
+        return MalformedCall(PLUGIN, body, 'has no JSON object as its "parameters" or "arguments"')
+    return FunctionCall(name, arguments)
+
+
+def _depth(value: Any) -> int:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(map(_depth, items), default=0) if isinstance(items, list) else 0
