@@ -1,6 +1,7 @@
 """The flags that load a model and set its sampling, for the commands that generate."""
 
 import argparse
+import functools
 from typing import TYPE_CHECKING
 
 from intern_jax.errors import UserError
@@ -31,12 +32,13 @@ def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end a reply here; may be repeated")
 
 
-def load_tokenizer(arguments: argparse.Namespace) -> "Tokenizer":
+@functools.cache
+def tokenizer_for(model: str) -> "Tokenizer":
     from intern_jax.checkpoints.loading import open_model, tokenizer_of
 
-    tokenizer = tokenizer_of(arguments.model, open_model(arguments.model).config)
+    tokenizer = tokenizer_of(model, open_model(model).config)
     if tokenizer is None:
-        raise UserError(f"{arguments.model} has no tokenizer: put its tokenizer.model or tokenizer.json in the folder")
+        raise UserError(f"{model} has no tokenizer: put its tokenizer.model or tokenizer.json in the folder")
     return tokenizer
 
 
@@ -56,7 +58,7 @@ def load(arguments: argparse.Namespace) -> "tuple[InternLM2, Tokenizer]":
         jax.config.update("jax_num_cpu_devices", arguments.cpu_devices)
     if arguments.tensor < 1 or jax.device_count() % arguments.tensor:
         raise UserError(f"--tensor is {arguments.tensor}: use a divisor of the number of devices, {jax.device_count()}")
-    tokenizer = load_tokenizer(arguments)
+    tokenizer = tokenizer_for(arguments.model)
     sampling_from(arguments, tokenizer)  # A wrong flag is refused before the weights are read.
     prepare_process()
     model = load_model(arguments.model, arguments.dtype or "auto", mesh=MeshConfig(tensor=arguments.tensor, zero=0))
@@ -65,10 +67,8 @@ def load(arguments: argparse.Namespace) -> "tuple[InternLM2, Tokenizer]":
 
 
 def sampling_from(arguments: argparse.Namespace, tokenizer: "Tokenizer | None" = None) -> "Sampling":
-    """Stop strings need the tokenizer, which is read again if it is not given."""
     from intern_jax.generation.sampling import Sampling
 
-    if arguments.stop and tokenizer is None:
-        tokenizer = load_tokenizer(arguments)
+    tokenizer = tokenizer or tokenizer_for(arguments.model)
     given = {name: value for name in _SAMPLING if (value := getattr(arguments, name)) is not None}
     return Sampling(**given, stop_strings=tuple(arguments.stop), tokenizer=tokenizer)

@@ -11,6 +11,7 @@ import numpy as np
 
 from intern_jax.errors import UserError
 from intern_jax.generation import steps
+from intern_jax.generation.cache import Chunk, Slots, empty_cache
 from intern_jax.generation.decoder import Decoder
 from intern_jax.generation.sampling import Filter, Sampling
 from intern_jax.text.streaming import TextStream
@@ -46,7 +47,7 @@ class Batcher:
         """`slots` is each data replica's, and `stops` says of each token whether it ends a reply."""
         layout = decoder.mesh.layout
         self._decoder, self._sampling, self._filter, self._stops = decoder, sampling, filter, stops
-        self._own_slots, self._cache = slots, steps.empty_cache(decoder, slots * layout.data, capacity)
+        self._own_slots, self._cache = slots, empty_cache(decoder, slots * layout.data, capacity)
         # The least that keeps matrix products at full speed: a larger chunk would more often be part empty.
         self._chunk = math.lcm(128 if decoder.mesh.device.platform == "cpu" else 1024, layout.tensor)
         self._free = deque(replica * slots + slot for slot in range(slots) for replica in range(layout.data))
@@ -78,7 +79,7 @@ class Batcher:
         return is_full or not more_will_come or 7 * sum(map(len, self._reading)) > len(self._writing)
 
     def _prefill(self) -> None:
-        chunk = steps.Chunk(*np.zeros((len(steps.Chunk._fields), len(self._reading), self._chunk), np.int32))
+        chunk = Chunk(*np.zeros((len(Chunk._fields), len(self._reading), self._chunk), np.int32))
         chunk.slots[:] = -1
         for replica, queue in enumerate(self._reading):
             start = 0
@@ -92,18 +93,20 @@ class Batcher:
                 job.prefilled, start = job.prefilled + end - start, end
                 if not job.unread:
                     self._writing.append(queue.popleft())
-        self._cache = steps.prefill(self._decoder, self._cache, jax.tree.map(np.ravel, chunk))
+        prefill = steps.compiled(steps.prefill, self._decoder.mesh)
+        self._cache = prefill(self._decoder, self._cache, jax.tree.map(np.ravel, chunk))
 
     def _decode(self, most: int) -> list[Reply]:
         count = self._own_slots * len(self._reading)
-        slots = steps.Slots(*np.zeros((4, count), np.int32), np.zeros((count, 2), np.uint32))  # type: ignore[call-arg]
+        slots = Slots(*np.zeros((4, count), np.int32), np.zeros((count, 2), np.uint32))  # type: ignore[call-arg]
         for job in self._writing:
             ids, length = job.reply.ids, len(job.prompt)
             last = ids[-1] if ids else job.prompt[-1]
             values = last, length + len(ids) - 1, length, self._sampling.max_new_tokens - len(ids), job.seed
             for array, value in zip(slots, values, strict=True):
                 array[job.slot] = value
-        self._cache, drawn = steps.decode(self._decoder, self._cache, slots, self._filter, self._stops, np.int32(most))
+        decode = steps.compiled(steps.decode, self._decoder.mesh)
+        self._cache, drawn = decode(self._decoder, self._cache, slots, self._filter, self._stops, np.int32(most))
         tokens, log_probabilities = (array.tolist() for array in jax.device_get(drawn))
         grown = self._writing
         for job in grown:

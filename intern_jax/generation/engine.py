@@ -11,6 +11,7 @@ from jax import numpy as jnp
 
 from intern_jax.errors import UserError
 from intern_jax.generation.batching import Batcher, Job, Reply
+from intern_jax.generation.cache import PAGE
 from intern_jax.generation.decoder import Decoder, decoder_for
 from intern_jax.generation.sampling import Sampling
 from intern_jax.generation.steps import MOST_STEPS
@@ -101,7 +102,7 @@ def _by_cache_shape(
     wanted = slots or (32 if decoder.mesh.device.platform == "cpu" else 256)
 
     def capacity(job: Job) -> int:
-        return max(128, _power_of_two(len(job.prompt) + new_tokens - 1))
+        return max(PAGE, _power_of_two(len(job.prompt) + new_tokens - 1))
 
     groups = defaultdict(list)
     for job in jobs:

@@ -7,6 +7,7 @@ from flax import nnx
 
 from intern_jax import MeshConfig, UserError, generate, load_model
 from intern_jax.generation import engine, steps
+from intern_jax.generation.batching import Batcher
 from intern_jax.generation.decoder import decoder_for
 from intern_jax.generation.engine import replies, stream
 from intern_jax.generation.sampling import Sampling, log_probabilities
@@ -99,9 +100,10 @@ def test_the_models_own_vocabulary_bounds_and_stops_replies(model):
 
 
 def test_new_settings_and_lengths_reuse_code_and_weights(model, batched):
-    before = steps.decode._cache_size(), steps.prefill._cache_size(), decoder_for(model)
+    programs = [steps.compiled(program, decoder_for(model).mesh) for program in (steps.prefill, steps.decode)]
+    before = [program._cache_size() for program in programs], decoder_for(model)
     generate(model, [prompt[:-1] + [1] * 9 for prompt in RAGGED], slots=4, max_new_tokens=3, top_k=5, stop_ids=[9])
-    assert (steps.decode._cache_size(), steps.prefill._cache_size()) == before[:2] and decoder_for(model) is before[2]
+    assert [program._cache_size() for program in programs] == before[0] and decoder_for(model) is before[1]
 
 
 def test_weights_that_change_in_place_are_prepared_again(model):
@@ -112,10 +114,10 @@ def test_weights_that_change_in_place_are_prepared_again(model):
 
 
 def test_a_finished_reply_frees_its_slot(model, monkeypatch):
-    rounds, decode = [], steps.decode
-    monkeypatch.setattr(steps, "decode", lambda *inputs: rounds.append(inputs[2].remaining > 0) or decode(*inputs))
+    rounds, decode = [], Batcher._decode
+    monkeypatch.setattr(Batcher, "_decode", lambda self, most: rounds.append(len(self._writing)) or decode(self, most))
     generate(model, RAGGED * 8, slots=4, **SAMPLED)
-    assert np.shape(rounds)[1] == 4 and np.all(rounds[:-3])
+    assert set(rounds[:-3]) == {4}
 
 
 def test_long_prompts_run_apart_when_memory_is_short(model, batched, monkeypatch):

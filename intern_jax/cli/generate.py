@@ -1,0 +1,103 @@
+"""Complete a file of prompts, or a single one.
+
+Texts are continued and chats are answered. The output is JSON Lines, in the input's order.
+"""
+
+import argparse
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from intern_jax.cli.generation_flags import add_generation_arguments, load, sampling_from, tokenizer_for
+from intern_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from intern_jax.generation.batching import Reply
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_generation_arguments(parser)
+    # With nargs="*", early Python 3.12 would refuse inputs that follow a flag.
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs").required = False
+    parser.add_argument("--prompt", help="one prompt, in place of files; without --out, its reply appears as text")
+    parser.add_argument("--out", metavar="FILE", help="a new file (default: standard output)")
+    parser.add_argument("--field", help="the field or column with the text (default: prompt, or else text)")
+    parser.add_argument("--chat", action="store_true", help="answer each text as a user's turn")
+    parser.add_argument("--log_probabilities", action="store_true", help="write these too, with the token ids")
+    parser.add_argument("--slots", type=int, help="replies at once on each copy of the model (default: 256; CPU: 32)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    from intern_jax.generation.engine import replies, stream
+    from intern_jax.generation.prompts import read_prompts, text_prompt
+    from intern_jax.text.streaming import TextStream
+
+    if bool(arguments.inputs) == (arguments.prompt is not None):
+        raise UserError("give either files of prompts or --prompt=TEXT")
+    logging.getLogger("intern_jax").handlers = [logging.StreamHandler(sys.stderr)]  # Standard output is for replies.
+    with _output(arguments.out) as out:
+        tokenizer = tokenizer_for(arguments.model)
+        sampling = sampling_from(arguments, tokenizer)
+        if arguments.inputs:
+            prompts = list(read_prompts(arguments.inputs, tokenizer, arguments.field, arguments.chat))
+        else:
+            prompts = [text_prompt(arguments.prompt, tokenizer, arguments.chat, "--prompt")]
+        model, _ = load(arguments)
+
+        if not (arguments.inputs or arguments.out or arguments.log_probabilities):
+            text = TextStream(tokenizer, sampling.stop_strings)
+            for token in stream(model, prompts[0].ids, sampling):
+                print(text.add(token), end="", flush=True)
+            print(text.flush())
+            return
+        finished = replies(model, [prompt.ids for prompt in prompts], sampling, slots=arguments.slots)
+        for reply in _in_order(iter(tqdm(finished, "Generating", len(prompts), unit=" replies", mininterval=1))):
+            text = TextStream(tokenizer, sampling.stop_strings)
+            whole = "".join(map(text.add, reply.ids)) + text.flush()
+            line = prompts[reply.index].shown | {"reply": whole, "finish": reply.finish, "tokens": len(reply.ids)}
+            if arguments.log_probabilities:
+                line |= {"ids": reply.ids, "log_probabilities": reply.log_probabilities}
+            print(json.dumps(line, ensure_ascii=False, default=str), file=out, flush=True)
+
+
+def _in_order(replies: "Iterator[Reply]") -> "Iterator[Reply]":
+    early, wanted = {}, 0
+    for reply in replies:
+        early[reply.index] = reply
+        while wanted in early:
+            yield early.pop(wanted)
+            wanted += 1
+
+
+@contextlib.contextmanager
+def _output(name: str | None) -> Iterator[TextIO]:
+    """A run that fails keeps the replies that it has, under a name that says they are not all."""
+    if name is None:
+        yield sys.stdout
+        return
+    path = Path(name).expanduser()
+    partial = Path(f"{path}.partial")
+    if "://" in name or os.path.lexists(path):
+        raise UserError(f"--out is {name}, which {'is a URL' if '://' in name else 'exists'}: name a new local file")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = partial.open("x", encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UserError(f"cannot create {error.filename} ({error.strerror}): move it, or name another --out") from None
+    try:
+        with file:
+            yield file
+            os.fsync(file.fileno())
+        if os.path.lexists(path):
+            raise UserError(f"{path} appeared during the run: the replies are in {partial}")
+        partial.rename(path)
+    finally:
+        if partial.exists() and not partial.stat().st_size:
+            partial.unlink()

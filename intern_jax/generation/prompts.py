@@ -1,0 +1,61 @@
+"""Users' files of prompts: texts to continue, and chats to answer."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from intern_jax.data.chat_layouts import chat_of, fields_of, is_chat
+from intern_jax.errors import UserError
+from intern_jax.files.listing import Inputs, find_files
+from intern_jax.files.reader import Record, read_records
+from intern_jax.text.tokenizer import Tokenizer
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
+
+
+class Prompt(NamedTuple):
+    ids: np.ndarray
+    shown: dict[str, Any]  # what the output repeats of the input
+
+
+def read_prompts(inputs: Inputs, tokenizer: Tokenizer, field: str | None, as_chat: bool) -> Iterator[Prompt]:
+    """Each line of a plain text file is a prompt. With `as_chat`, a text is a user's turn."""
+    for file in find_files(inputs):
+        for record in read_records([file]):
+            if isinstance(record.value, str) and file.suffix not in _JSON_SUFFIXES:
+                lines = filter(None, map(str.rstrip, record.value.split("\n")))
+                yield from (text_prompt(line, tokenizer, as_chat, file.name) for line in lines)
+                continue
+            ids, shown = _prompt(record, tokenizer, field, as_chat)
+            name = fields_of(record.value).get("id")
+            yield Prompt(ids, shown if name is None else {"id": name} | shown)
+
+
+def text_prompt(text: str, tokenizer: Tokenizer, as_chat: bool, place: str) -> Prompt:
+    if not text.strip():
+        raise UserError(f"{place}: the prompt is empty: write one, or remove it")
+    if as_chat:
+        ids = tokenizer.encode_chat([{"role": "user", "content": text}], add_generation_prompt=True)
+    else:
+        ids = ([] if tokenizer.bos_id is None else [tokenizer.bos_id]) + tokenizer.encode(text)
+    return Prompt(np.array(ids, np.int32), {"prompt": text})
+
+
+def _prompt(record: Record, tokenizer: Tokenizer, field: str | None, as_chat: bool) -> Prompt:
+    fields = fields_of(record.value)
+    if field is None and isinstance(fields.get("prompt"), list):
+        record = record._replace(value=fields | {"messages": fields["prompt"]})
+    if field is not None or not is_chat(record):
+        name = field or ("text" if "text" in fields and "prompt" not in fields else "prompt")
+        return text_prompt(record.text(name), tokenizer, as_chat, record.place)
+    messages, tools = chat_of(record)
+    while messages and messages[-1]["role"] == "assistant":  # A training file holds the answer too.
+        messages = messages[:-1]
+    try:
+        if not messages:
+            raise UserError("this chat has only replies: add a turn for the model to answer")
+        ids = tokenizer.encode_chat(messages, add_generation_prompt=True, tools=tools)
+    except UserError as error:
+        raise UserError(f"{record.place}: {error}") from None
+    return Prompt(np.array(ids, np.int32), {"prompt": messages})

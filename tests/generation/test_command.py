@@ -1,0 +1,115 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from intern_jax import generate, load_model, load_tokenizer
+from intern_jax.__main__ import main
+from intern_jax.checkpoints.loading import open_model
+from intern_jax.cli import generate as command
+from intern_jax.generation import engine
+from intern_jax.text.tokenizer_training import train_tokenizer
+from tests import tiny
+
+QUESTION = [{"role": "user", "content": "你好"}]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The reference model, with a tokenizer and 400 rows for it and beyond it."""
+    folder = tmp_path_factory.mktemp("model")
+    tensors, random = load_file(tiny.FOLDER / "model.safetensors"), np.random.default_rng(0)
+    for name in ("model.tok_embeddings.weight", "output.weight"):
+        tensors[name] = tensors[name].std() * random.standard_normal((400, 64), np.float32)
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((tiny.FOLDER / "config.json").read_text()) | {"vocab_size": 400}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text('{"eos_token_id": [50, 60]}')
+    train_tokenizer([Path(json.decoder.__file__).read_text()], 350).save(folder)
+    return folder
+
+
+@pytest.fixture
+def run(folder, capsys, monkeypatch, tmp_path):
+    """On one device of the sixteen."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(command, "load", lambda arguments: (tiny.model(source=folder), None))
+    return lambda *words: (main(["generate", str(folder), "--max_new_tokens=12", *words]), *capsys.readouterr())
+
+
+def lines(text):
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def test_a_loaded_model_knows_its_end_tokens_and_its_tokenizers_size(folder, tmp_path):
+    tokenizer = load_tokenizer(folder)
+    assert load_model(folder).vocabulary == (350, (*tokenizer.stop_ids, 50, 60))
+    shutil.copy(folder / "config.json", tmp_path)
+    assert open_model(tmp_path).stop_ids == (2,)
+
+
+def test_texts_and_chats_come_out_in_order(run, folder):
+    answered = [*QUESTION, {"role": "assistant", "content": "Hi"}]
+    records = [{"id": 7, "prompt": "def "}, {"messages": answered}, {"text": "class"}, {"instruction": "你好"}]
+    Path("in.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    assert run("in.jsonl", "--out=new/out.jsonl", "--log_probabilities", "--slots=1")[:2] == (0, "")
+
+    tokenizer, written = load_tokenizer(folder), lines(Path("new/out.jsonl").read_text())
+    chat = tokenizer.encode_chat(QUESTION, add_generation_prompt=True)
+    prompts = [
+        [tokenizer.bos_id, *tokenizer.encode("def ")],
+        chat,
+        [tokenizer.bos_id, *tokenizer.encode("class")],
+        chat,
+    ]
+    wanted = generate(tiny.model(source=folder), prompts, max_new_tokens=12, tokenizer=tokenizer, slots=1)
+    assert [line["ids"] for line in written] == wanted
+    assert [line["reply"] for line in written] == list(map(tokenizer.decode, wanted))
+    assert [line["prompt"] for line in written] == ["def ", QUESTION, "class", QUESTION] and written[0]["id"] == 7
+    assert [path.name for path in Path("new").iterdir()] == ["out.jsonl"]
+
+
+def test_one_prompt_lines_of_text_and_stop_strings_agree(run):
+    Path("in.txt").write_bytes(b"\xef\xbb\xbfimport\r\n\r\nclass\r\n")
+    first, second = lines(run("in.txt", "--slots=1")[1])
+    assert (first["prompt"], second["prompt"], first["finish"]) == ("import", "class", "length")
+    assert run("--prompt=import")[1] == first["reply"] + "\n"
+
+    stop = next(character for character in first["reply"][3:] if character.isalpha())
+    cut = lines(run("in.txt", "--slots=1", f"--stop={stop}")[1])[0]
+    assert cut["reply"] == first["reply"].partition(stop)[0] and cut["finish"] == "stop" and cut["tokens"] < 12
+
+
+def test_an_interrupted_run_keeps_its_replies(run, monkeypatch):
+    def interrupted(*inputs, replies=engine.replies, **options):
+        yield next(replies(*inputs, **options))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(engine, "replies", interrupted)
+    Path("in.txt").write_text("def\nclass\n")
+    assert run("in.txt", "--out=out.jsonl", "--slots=1")[0] == 130
+    assert len(lines(Path("out.jsonl.partial").read_text())) == 1 and not Path("out.jsonl").exists()
+    assert "out.jsonl.partial (File exists)" in run("in.txt", "--out=out.jsonl")[2]
+
+
+@pytest.mark.parametrize(
+    ("content", "words", "message"),
+    [
+        ('{"prompt": "a"}', ["--out=in.jsonl"], "exists"),
+        ('{"prompt": "a"}', ["--prompt=b"], "either"),
+        ('{"prompt": "a"}', ["--top_p=80"], "top_p is 80"),
+        ('{"prompt": "a"}\n{"prompt": " "}', [], "in.jsonl:2: the prompt is empty"),
+        ('{"prompt": "a"}\n{"prompt": ', [], "in.jsonl:2: not valid JSON"),
+        ('{"question": "a"}', [], "in.jsonl:1: no field 'prompt'; its fields are 'question'"),
+        ('{"messages": [{"role": "assistant", "content": "a"}]}', [], "in.jsonl:1: "),
+    ],
+)
+def test_mistakes_get_one_line_before_the_model_loads(run, monkeypatch, content, words, message):
+    monkeypatch.delattr(command, "load")
+    Path("in.jsonl").write_text(content)
+    status, out, error = run("in.jsonl", "--out=out.jsonl", *words)
+    assert (status, out, error.count("\n")) == (1, "", 1) and message in error
+    assert [path.read_text() for path in Path().iterdir()] == [content]

@@ -1,0 +1,90 @@
+"""What the compiler makes of the two programs."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from intern_jax.errors import UserError
+from intern_jax.generation import steps
+from intern_jax.generation.cache import CACHE_AXES, Chunk, Slots, empty_cache
+from intern_jax.generation.decoder import prepare
+from intern_jax.generation.sampling import Sampling
+from intern_jax.mesh.layout import MeshConfig
+from intern_jax.mesh.mesh import Mesh
+from intern_jax.mesh.virtual import virtual_h100s
+from intern_jax.model.compute import compute_for
+from intern_jax.model.config import ModelConfig
+from intern_jax.model.internlm2 import InternLM2
+from intern_jax.model.weights import abstract_weights
+
+
+def compiled(program, config, devices, dtype, slots, capacity, tensor=1):
+    mesh = Mesh.build(MeshConfig(tensor=tensor, zero=0), config.workload(), devices)
+    model = InternLM2(config, compute_for(config, mesh, dtype), mesh, abstract_weights(config, mesh, dtype))
+
+    def placed(tree, specs):
+        sharded = lambda x, spec: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh.devices, spec))  # noqa: E731
+        return jax.tree.map(sharded, tree, jax.tree.broadcast(specs, tree))
+
+    decoder = jax.eval_shape(prepare, model)
+    cache = placed(jax.eval_shape(lambda: empty_cache(decoder, slots, capacity)), mesh.spec(CACHE_AXES))
+    if program is steps.prefill:
+        inputs = [Chunk(*np.zeros((5, 1024 * mesh.layout.data), np.int32))]
+    else:
+        state = Slots(*np.zeros((4, slots), np.int32), np.zeros((slots, 2), np.uint32))
+        inputs = [state, Sampling().filter(config.vocab_size), np.zeros(config.vocab_size, bool), np.int32(1)]
+    return (
+        steps.compiled(program, decoder.mesh)
+        .lower(placed(decoder, decoder.partition_specs()), cache, *inputs)
+        .compile()
+    )
+
+
+def large_results(program, least):
+    """The name and shape of each array of `least` elements or more that a kernel writes."""
+    text, found = program.as_text(), []
+    fused = set(re.findall(r"fusion\(.*calls=(%[\w.-]+)", text))
+    for computation in text.split("\n\n"):
+        if computation.split(" ")[0].strip() not in fused:
+            for name, shapes, kind in re.findall(r"(%\S+) = (.*?) ([a-z-]+)\(", computation):
+                if kind not in ("parameter", "get-tuple-element", "tuple", "bitcast", "while"):
+                    sizes = (
+                        tuple(map(int, shape.split(","))) for shape in re.findall(r"\w\w\d\d?\[([\d,]+)\]", shapes)
+                    )
+                    found += [(name, shape) for shape in sizes if np.prod(shape) >= least]
+    return found
+
+
+def assert_in_place(program, cache_shape, layers, least, allowed=lambda shape: False):
+    """Only the writes of new keys and values yield anything as large as a weight, and they reuse the cache's memory."""
+    large = [(name, shape) for name, shape in large_results(program, least) if not allowed(shape)]
+    assert len(large) == 2 * layers and all("scatter" in name and shape == cache_shape for name, shape in large), large
+    memory = program.memory_analysis()
+    assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / (2 * layers)
+
+
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])
+def test_a_cpu_copies_neither_the_cache_nor_the_weights(dtype):
+    program = compiled(steps.decode, ModelConfig(2, 512, 8, 2, 1024, 512), jax.devices()[:1], dtype, 8, 4096)
+    assert_in_place(program, (8, 2, 4096, 64), layers=2, least=512 * 512)
+
+
+@pytest.mark.parametrize(
+    ("layers", "data", "tensor"),
+    [(2, 1, 1), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(24, 1, 1), (2, 2, 2)])],
+)
+def test_an_h100_copies_neither_the_cache_nor_the_weights_of_the_1_8b_model(layers, data, tensor):
+    try:
+        devices = virtual_h100s(data * tensor)
+    except UserError as error:
+        pytest.skip(str(error))
+    config = ModelConfig(layers, 2048, 16, 8, 8192, 92_544)
+    program = compiled(steps.decode, config, devices, "bfloat16", 64 * data, 2048, tensor)
+
+    def is_activation(shape):
+        """Logits, or the attention kernel's tiles of queries."""
+        return (64 in shape and np.prod(shape) < 64 * 93_000) or shape == (512 // tensor, 128, 1, 128)
+
+    assert_in_place(program, (64, 8 // tensor, 2048, 128), layers, 2048 * 2048 // tensor, is_activation)

@@ -1,0 +1,72 @@
+"""Generation: beside transformers with SmolLM2-135M-Instruct on a CPU, and against the memory bandwidth on a GPU."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tools.bench.harness import Result, run_trial
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SECONDS = 240
+# GB/s from NVIDIA's data sheets. The first name that a device's kind contains counts.
+_BANDWIDTH = {"H100 PCIe": 2000, "H100 NVL": 3900, "H100": 3350, "H200": 4800, "A100-SXM4-80GB": 2039}
+
+
+def run(toy: bool) -> Iterator[Result]:
+    if toy:
+        with tempfile.TemporaryDirectory() as folder:
+            run_trial("tools.bench.generation_jax:toy_model", limit=_SECONDS, folder=folder)
+            yield from _compare("a toy, 4 prompts", [4], model=folder, prompts=[[1, 5, 9]] * 4, new_tokens=8, stop=True)
+    if toy or run_trial("tools.bench.step_jax:platform", limit=60).get("platform") == "gpu":
+        yield from _bandwidth(toy)
+        return
+    equal = np.random.default_rng(0).integers(100, 40_000, size=(16, 64)).tolist()
+    yield from _compare("16 prompts of 64 tokens, 64 new", [16], model=_MODEL, prompts=equal, new_tokens=64, stop=False)
+    work = "64 real prompts, replies of up to 192 tokens"
+    if data := os.environ.get("INTERN_JAX_DATA"):
+        yield from _compare(work, [32, 64], model=_MODEL, prompts=_real_prompts(data), new_tokens=192, stop=True)
+    else:
+        yield Result(work, "", None, "tokens/s", "INTERN_JAX_DATA does not name the folder of real data")
+
+
+def _real_prompts(data: str) -> list[list[int]]:
+    from intern_jax.generation.prompts import read_prompts
+    from intern_jax.text.tokenizer import load_tokenizer
+
+    prompts = read_prompts(f"{data}/sft/alpaca_en_demo.json", load_tokenizer(_MODEL), None, as_chat=True)
+    return [prompt.ids.tolist() for prompt in islice(prompts, 64)]
+
+
+def _compare(work: str, batches: list[int], **job: Any) -> Iterator[Result]:
+    """Both sample at temperature 0.8 and top-p 0.8. Only replies' tokens count, over the time of prompts and all."""
+    trials = [(f"intern_jax, {dtype}", "jax:ours", {"dtype": dtype}) for dtype in ("float32", "bfloat16")]
+    # Where replies are long, transformers gets only bfloat16, its faster type on CPUs that have it.
+    settings = [("bfloat16", batch) for batch in batches] + [("float32", batches[0])] * (len(batches) == 1)
+    for dtype, batch in settings:
+        options = {"dtype": dtype, "batch": batch, "peer": True}
+        trials.append((f"transformers, {dtype}, batches of {batch}", "torch:transformers_generate", options))
+    for system, function, options in trials:
+        answer = run_trial(f"tools.bench.generation_{function}", limit=_SECONDS, **options, **job)
+        if "error" in answer:
+            yield Result(work, system, None, "tokens/s", answer["error"])
+            continue
+        note = f"{answer['tokens']:,} tokens; warming up, with any compiling, {answer['first']:.1f} s"
+        yield Result(work, system, answer["tokens"] / answer["seconds"], "tokens/s", note)
+
+
+def _bandwidth(toy: bool) -> Iterator[Result]:
+    work = "decoding a toy" if toy else "decoding InternLM2-1.8B, 64 replies at 1,024 tokens of context"
+    for name, top_p in (("intern_jax", 0.8), ("intern_jax, top_p=1", 1.0)):
+        answer = run_trial("tools.bench.generation_jax:decoding", limit=220, toy=toy, top_p=top_p)
+        if "error" in answer:
+            yield Result(work, name, None, "tokens/s", answer["error"])
+            continue
+        rate = answer["bytes"] / answer["seconds"] / 1e9
+        limit = next((limit for kind, limit in _BANDWIDTH.items() if kind in answer["device"]), None)
+        share = f", {rate / limit:.1%} of the limit" if limit else ""
+        note = f"{rate:.3g} GB/s of weights and cache{share}; first run, compiling included, {answer['first']:.1f} s"
+        yield Result(work, name, answer["slots"] / answer["seconds"], "tokens/s", note)

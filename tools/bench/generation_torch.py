@@ -1,0 +1,39 @@
+"""The same work in transformers' `generate`."""
+
+import ctypes
+import platform
+import time
+from typing import Any
+
+
+def transformers_generate(
+    model: str, prompts: list[list[int]], new_tokens: int, stop: bool, dtype: str, batch: int
+) -> dict[str, Any]:
+    # glibc keeps freed memory, as it does for us.
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((-1, -1), (-4, 0), (-8, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype), attn_implementation="sdpa")
+    eos, ordered = loaded.generation_config.eos_token_id, sorted(prompts, key=len)  # Alike lengths need less padding.
+    if not stop:
+        loaded.generation_config.eos_token_id = None
+
+    def reply_tokens(rows: list[list[int]], limit: int) -> int:
+        width = max(map(len, rows))
+        ids = torch.tensor([[eos] * (width - len(row)) + row for row in rows])
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+        # Its default top-k of 50 stays: turning it off would only slow it down.
+        settings = {"do_sample": True, "temperature": 0.8, "top_p": 0.8, "max_new_tokens": limit, "pad_token_id": eos}
+        with torch.inference_mode():
+            replies = loaded.generate(ids, attention_mask=mask, **settings)[:, width:].tolist()
+        return sum(reply.index(eos) + 1 if stop and eos in reply else len(reply) for reply in replies)
+
+    torch.manual_seed(0)
+    start = time.perf_counter()
+    reply_tokens([row[:8] for row in ordered[:batch]], 4)
+    warm = time.perf_counter()
+    tokens = sum(reply_tokens(ordered[first : first + batch], new_tokens) for first in range(0, len(ordered), batch))
+    return {"first": warm - start, "seconds": time.perf_counter() - warm, "tokens": tokens}
