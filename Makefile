@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed-$(EXTRAS)
 comma := ,
 # gpu-check installs nothing: it takes .venv if there is one, and otherwise the Python on the path.
 PYTHON ?= $(if $(wildcard .venv/bin/python),.venv/bin/python,python3)
-PARTS ?= tests tiles attention step
+PARTS ?= tests tiles attention step generation
 
 .PHONY: install demo test test-all lint peers bench gpu-check
 

@@ -1,6 +1,7 @@
 """`intern-jax COMMAND`. Commands import what they need as they run, so that `--help` is instant."""
 
 import argparse
+import errno
 import importlib
 import logging
 import os
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 
 from intern_jax.errors import UserError
 
-COMMANDS = ("train", "tokenize", "export")
+COMMANDS = ("train", "sft", "tokenize", "chat", "generate", "export", "plan")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,9 +37,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return _failed(130)
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            place = error.filename or "the output"
+            print(f"error: cannot write {place} ({error.strerror}): make room and rerun", file=sys.stderr)
+            return _failed(1)
         traceback.print_exc()
-        return _failed(1)
+        return _failed(os.EX_SOFTWARE)  # Not 1, so that a scheduler can tell it from a mistake and restart.
     return 0
 
 
@@ -49,9 +54,12 @@ def _show_log() -> None:
 
 
 def _failed(status: int) -> int:
-    """In a cluster, an orderly exit would wait for the other hosts while they wait for this one."""
+    """In a cluster, an orderly exit after a crash would wait for the other hosts while they wait for this one."""
     if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         sys.stdout.flush()
+        if status == 1:
+            # The others meet the same mistake. If the coordinator left before them, they would abort as if crashed.
+            sys.modules["jax"].distributed.shutdown()
         os._exit(status)
     return status
 

@@ -67,8 +67,8 @@ def on_mesh(batch, mesh, micro_batches=1):
     return read_own_rows(lambda rows: jax.tree.map(lambda x: x[rows], batch), indices, mesh.sharding(BATCH_AXES))
 
 
-def trainer(model, **options):
-    return Trainer(model, NextToken(sources=1), OptimizerConfig(), **options)
+def trainer(model, sparse=False, **options):
+    return Trainer(model, NextToken(sources=1, sparse=sparse), OptimizerConfig(), **options)
 
 
 def gradients(model, batch, micro_batches=1, **options):

@@ -17,8 +17,9 @@ from intern_jax.errors import UserError
 from intern_jax.mesh.layout import MeshConfig
 from intern_jax.mesh.mesh import Mesh
 from intern_jax.model.compute import compute_for
-from intern_jax.model.config import ModelConfig
+from intern_jax.model.config import LoraConfig, ModelConfig
 from intern_jax.model.internlm2 import InternLM2, Vocabulary
+from intern_jax.model.lora import merged
 from intern_jax.model.weights import Weights, abstract_weights
 from intern_jax.settings import updated
 from intern_jax.text.tokenizer import MissingTokenizer, Tokenizer, load_tokenizer
@@ -44,17 +45,30 @@ class TrainedModel:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self.config = updated(ModelConfig(), checkpoint.record["model"])
+        self._trained = updated(ModelConfig(), checkpoint.record["model"])
+        self.config = dataclasses.replace(self._trained, lora=LoraConfig())
 
     def weights(self, mesh: Mesh, dtype: DTypeLike) -> Weights:
+        """With LoRA's adapters merged in."""
+        adapters = abstract_weights(self._trained, mesh)["layers"].get("lora", {})
+        adapters = adapters and self._read({"layers": {"lora": adapters}})["layers"]["lora"]
+
         # One at a time, so that the whole model never exists in float32 on its way to a narrower type.
         def load(path: Any, abstract: jax.ShapeDtypeStruct) -> jax.Array:
             nest = functools.reduce(lambda inner, key: {key.key: inner}, reversed(path), abstract)
-            state = self._checkpoint.restore({"weights": nest})
-            self._checkpoint.verify(state)
-            return jax.tree.leaves(state)[0].astype(dtype)
+            (weight,) = jax.tree.leaves(self._read(nest))
+            if pair := adapters.get(path[-1].key):
+                weight = jax.jit(merged, static_argnums=0, out_shardings=abstract.sharding)(
+                    self._trained.lora, weight, **pair
+                )
+            return weight.astype(dtype)
 
         return jax.tree.map_with_path(load, abstract_weights(self.config, mesh))
+
+    def _read(self, abstract: Any) -> Weights:
+        state = self._checkpoint.restore({"weights": abstract})
+        self._checkpoint.verify(state)
+        return state["weights"]
 
 
 class _PaddedModel:

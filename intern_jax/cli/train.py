@@ -4,44 +4,20 @@ With no arguments, trains a small model on Python's own documentation and source
 """
 
 import argparse
-import logging
 
-from intern_jax.cli.config_flags import add_config_arguments, read_config
-from intern_jax.errors import UserError
+from intern_jax.cli.config_flags import read_config
+from intern_jax.cli.training_flags import add_training_arguments, start_jax
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser)
-    parser.add_argument("--workdir", default="runs/demo", metavar="DIR", help="the run's folder (default: runs/demo)")
-    parser.add_argument("--cpu_devices", type=int, metavar="N", help="simulate N devices on the CPU, in each process")
-    hosts = parser.add_argument_group("many hosts", "Slurm and Open MPI need none of these.")
-    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
-    hosts.add_argument("--num_processes", type=int, metavar="N")
-    hosts.add_argument("--process_id", type=int, metavar="I")
+    add_training_arguments(parser, workdir="runs/demo")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from intern_jax.training.config import TrainConfig
 
     config = read_config(TrainConfig(), arguments)
-    if not arguments.workdir:
-        raise UserError("--workdir is empty: name a folder")
-
-    import jax
-
-    from intern_jax.mesh.hosts import Cluster, is_first_host, join_cluster
-
-    if arguments.cpu_devices is not None:
-        if arguments.cpu_devices < 1:
-            raise UserError(f"--cpu_devices is {arguments.cpu_devices}: use 1 or more")
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", arguments.cpu_devices)
-    # Later than the watchdog, which leaves stacks and an alert. This one also covers compiling and saving.
-    silence = (config.recovery.hang_seconds or 600) + 30
-    join_cluster(Cluster(arguments.coordinator, arguments.num_processes, arguments.process_id), silence)
-    if not is_first_host():
-        logging.getLogger("intern_jax").setLevel(logging.WARNING)
-
+    start_jax(arguments, config.recovery.hang_seconds)
     from intern_jax.training.pretraining import pretrain
 
     pretrain(config, arguments.workdir)

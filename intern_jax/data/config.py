@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 Paths = str | Sequence[str]  # a file, folder, glob or URL; or several, in a list or between commas
+DEMO_TEXT = "@demo"  # as `train`: the text that comes with Python
 
 
 @dataclass(frozen=True)

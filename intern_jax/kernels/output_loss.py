@@ -3,6 +3,7 @@
 For use inside `Mesh.per_device`: the vocabulary is split along the tensor axis.
 """
 
+import functools
 import math
 
 import jax
@@ -15,6 +16,7 @@ from intern_jax.mesh.mesh import TENSOR, in_use
 
 # Large enough that adding up the head's gradient is cheap beside the three products of a tile.
 TILE = 4096
+_SMALLEST_SPARSE_TILE = 128
 
 
 def output_loss(
@@ -23,18 +25,26 @@ def output_loss(
     targets: Int[Array, "rows own"],
     weights: Float[Array, "rows own"],
     tile: int = TILE,
+    sparse: bool = False,
 ) -> tuple[Float[Array, ""], Float[Array, "rows own"]]:
-    """This device's share of the weighted sum of losses, and its tokens' losses, which carry no gradient."""
+    """This device's share of the weighted sum of losses, and its tokens' losses, which carry no gradient.
+
+    With `sparse`, tokens that have weight go first, and tiles that have none are passed over.
+    """
     hidden, targets, weights = map(gather_tokens, (hidden, targets, weights))
-    tiles = math.ceil(targets.size / tile)
-
-    def tiled(x: Array) -> Array:
-        flat = x.reshape(targets.size, *x.shape[2:])
-        flat = jnp.pad(flat, [(0, -targets.size % tiles)] + [(0, 0)] * (x.ndim - 2))
-        return flat.reshape(tiles, -1, *x.shape[2:])
-
-    total, losses = _tiled_loss(tiled(hidden), head, tiled(targets), tiled(weights))
-    return total, own_tensor_part(lax.stop_gradient(losses).ravel()[: targets.size].reshape(targets.shape))
+    shape, tokens = targets.shape, targets.size
+    inputs = [hidden.reshape(tokens, -1), targets.ravel(), weights.ravel()]
+    if sparse:
+        order = jnp.argsort(inputs[2] == 0, stable=True)
+        inputs = [x.at[order].get(unique_indices=True) for x in inputs]
+        tile = min(tile, max(tokens // 8, _SMALLEST_SPARSE_TILE))
+    tiles = math.ceil(tokens / tile)
+    padded = (jnp.pad(x, [(0, -tokens % tiles)] + [(0, 0)] * (x.ndim - 1)) for x in inputs)
+    total, losses = _tiled_loss(sparse, head, *(x.reshape(tiles, -1, *x.shape[1:]) for x in padded))
+    losses = lax.stop_gradient(losses).ravel()[:tokens]
+    if sparse:
+        losses = losses.at[order].set(losses, unique_indices=True)
+    return total, own_tensor_part(losses.reshape(shape))
 
 
 def _tile(hidden: Array, head: Array, targets: Array) -> tuple[Float[Array, " tokens"], Float[Array, "tokens own"]]:
@@ -53,29 +63,36 @@ def _share(losses: Array, weights: Array) -> Array:
     return jnp.sum(losses * weights) / lax.axis_size(TENSOR)
 
 
-@jax.custom_vjp
-def _tiled_loss(hidden: Array, head: Array, targets: Array, weights: Array) -> tuple[Array, Array]:
-    losses = lax.map(lambda tile: _tile(tile[0], head, tile[1])[0], (hidden, targets))
+def _tiles_to_visit(sparse: bool, weights: Array) -> int | Array:
+    return weights.any(axis=1).sum() if sparse else len(weights)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _tiled_loss(sparse: bool, head: Array, hidden: Array, targets: Array, weights: Array) -> tuple[Array, Array]:
+    def visit(i: Array, losses: Array) -> Array:
+        return losses.at[i].set(_tile(hidden[i], head, targets[i])[0])
+
+    losses = lax.fori_loop(0, _tiles_to_visit(sparse, weights), visit, jnp.zeros_like(weights))
     return _share(losses, weights), losses
 
 
-def _forward(hidden: Array, head: Array, targets: Array, weights: Array) -> tuple[tuple[Array, Array], tuple]:
+def _forward(sparse: bool, head: Array, hidden: Array, targets: Array, weights: Array) -> tuple[tuple, tuple]:
     """Takes the gradients while a tile's logits are at hand, so that nothing is computed twice."""
 
-    def visit(d_head: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        hidden, targets, weights = tile
-        losses, d_logits = _tile(hidden, head, targets)
-        d_logits = (d_logits * weights[:, None]).astype(hidden.dtype)
-        d_head += jnp.einsum("tv,tw->vw", d_logits, hidden, preferred_element_type=jnp.float32)
-        return d_head, (losses, d_logits @ head)
+    def visit(i: Array, so_far: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        losses, d_head, d_hidden = so_far
+        tile_losses, d_logits = _tile(hidden[i], head, targets[i])
+        d_logits = (d_logits * weights[i][:, None]).astype(hidden.dtype)
+        d_head += jnp.einsum("tv,tw->vw", d_logits, hidden[i], preferred_element_type=jnp.float32)
+        return losses.at[i].set(tile_losses), d_head, d_hidden.at[i].set(d_logits @ head)
 
-    d_head, (losses, d_hidden) = lax.scan(visit, jnp.zeros(head.shape, jnp.float32), (hidden, targets, weights))
-    return (_share(losses, weights), losses), (d_hidden, d_head)
+    zeros = jnp.zeros_like(weights), jnp.zeros(head.shape, jnp.float32), jnp.zeros_like(hidden)
+    losses, *gradients = lax.fori_loop(0, _tiles_to_visit(sparse, weights), visit, zeros)
+    return (_share(losses, weights), losses), tuple(gradients)
 
 
-def _backward(gradients: tuple[Array, Array], cotangents: tuple[Array, Array]) -> tuple:
-    scale = lax.pmean(cotangents[0], in_use(TENSOR))
-    dtype = gradients[0].dtype
+def _backward(sparse: bool, gradients: tuple[Array, Array], cotangents: tuple[Array, Array]) -> tuple:
+    scale, dtype = lax.pmean(cotangents[0], in_use(TENSOR)), gradients[1].dtype
     return *((scale * gradient).astype(dtype) for gradient in gradients), None, None
 
 

@@ -21,6 +21,20 @@ class RopeConfig:
 
 
 @dataclass(frozen=True)
+class LoraConfig:
+    rank: int = 0  # 0: all weights are trained
+    alpha: float | None = None  # None: twice the rank
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "model.lora.", self, "rank")
+        require_at_least(1e-6, "model.lora.", self, "alpha")
+
+    @property
+    def scale(self) -> float:
+        return 2 if self.alpha is None else self.alpha / self.rank
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """The defaults are the demo's."""
 
@@ -35,6 +49,7 @@ class ModelConfig:
     tie_embeddings: bool = False
     normalize_head: bool = False  # each row of the output matrix has length 1
     rope: RopeConfig = RopeConfig()
+    lora: LoraConfig = LoraConfig()
 
     def __post_init__(self) -> None:
         require_at_least(1, "model.", self, "layers", "width", "heads", "kv_heads", "mlp_width")

@@ -69,6 +69,10 @@ class Layer(nnx.Module):
         self.attention_norm, self.ffn_norm = nnx.Param(weights["attention_norm"]), nnx.Param(weights["ffn_norm"])
         self.wqkv, self.wo = nnx.Param(weights["wqkv"]), nnx.Param(weights["wo"])
         self.w1, self.w3, self.w2 = nnx.Param(weights["w1"]), nnx.Param(weights["w3"]), nnx.Param(weights["w2"])
+        if config.lora.rank:
+            self.lora = nnx.data(
+                {name: {part: nnx.Param(pair[part]) for part in pair} for name, pair in weights["lora"].items()}
+            )
 
     def __call__(
         self, x: Float[Array, "rows own width"], rotation: rope.Rotation, attention: Attention
@@ -81,18 +85,24 @@ class Layer(nnx.Module):
     def attend(self, x: Float[Array, "rows part width"], rotation: rope.Rotation, attention: Attention) -> Array:
         rows, length, _ = x.shape
         size, queries = self.config.head_width, self.config.queries_per_group
-        groups = linear(x, self.wqkv[...]).reshape(rows, length, -1, queries + 2, size)
+        groups = self.project(x, "wqkv").reshape(rows, length, -1, queries + 2, size)
         query, key, value = (
             part.reshape(rows, length, -1, size) for part in jnp.split(groups, [queries, queries + 1], 3)
         )
         qkv = rope.rotate(query, rotation), rope.rotate(key, rotation), value
         query, key, value = (checkpoint_name(activations.split_heads(part), "qkv") for part in qkv)
         mixed = attention(query, key, value)
-        return linear(activations.join_heads(mixed).reshape(rows, length, -1), self.wo[...])
+        return self.project(activations.join_heads(mixed).reshape(rows, length, -1), "wo")
 
     def feed_forward(self, x: Float[Array, "rows part width"]) -> Array:
-        gate, up = (checkpoint_name(linear(x, weight[...]), "mlp") for weight in (self.w1, self.w3))
-        return linear(jax.nn.silu(gate) * up, self.w2[...])
+        gate, up = (checkpoint_name(self.project(x, name), "mlp") for name in ("w1", "w3"))
+        return self.project(jax.nn.silu(gate) * up, "w2")
+
+    def project(self, x: Float[Array, "rows part inputs"], name: str) -> Float[Array, "rows part outputs"]:
+        y = linear(x, getattr(self, name)[...])
+        if self.config.lora.rank:
+            y += linear(self.config.lora.scale * linear(x, self.lora[name]["down"][...]), self.lora[name]["up"][...])
+        return y
 
 
 class InternLM2(nnx.Module):

@@ -1,5 +1,6 @@
 """Each weight's shape, logical axes and initial values. Names and [out, in] layouts are upstream's."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from jaxtyping import Array
 
 from intern_jax.mesh.mesh import LogicalAxes, Mesh
 from intern_jax.model.config import ModelConfig
+from intern_jax.model.lora import trainable
 
 # Nested as `weight_specs` nests them.
 type Weights = dict[str, Any]
@@ -19,11 +21,15 @@ type Weights = dict[str, Any]
 class WeightSpec:
     shape: tuple[int, ...]
     axes: LogicalAxes
-    kind: Literal["norm", "matrix", "residual_matrix"] = "matrix"
+    kind: Literal["norm", "matrix", "residual_matrix", "lora_down", "lora_up"] = "matrix"
 
     def initial(self, key: Array) -> Array:
         if self.kind == "norm":
             return jnp.ones(self.shape)
+        if self.kind == "lora_up":
+            return jnp.zeros(self.shape)
+        if self.kind == "lora_down":
+            return jax.random.uniform(key, self.shape, minval=-1) / math.sqrt(self.shape[-1])
         values = 0.02 * jax.random.normal(key, self.shape)
         if self.kind == "residual_matrix":
             # InternEvo scales by the layer's own depth, not by the model's.
@@ -35,7 +41,7 @@ def weight_specs(config: ModelConfig) -> Weights:
     layers, width, mlp = config.layers, config.width, config.mlp_width
     queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width
     table = WeightSpec((config.vocab_size, width), ("vocabulary", "width"))
-    specs = {
+    specs: Weights = {
         "tok_embeddings": table,
         "layers": {
             "attention_norm": WeightSpec((layers, width), ("layers", None), "norm"),
@@ -49,7 +55,18 @@ def weight_specs(config: ModelConfig) -> Weights:
         },
         "norm": WeightSpec((width,), (None,), "norm"),
     }
+    if rank := config.lora.rank:
+        matrices = {name: spec for name, spec in specs["layers"].items() if spec.kind != "norm"}
+        specs["layers"]["lora"] = {name: _adapter(spec, rank) for name, spec in matrices.items()}
     return specs if config.tie_embeddings else specs | {"output": table}
+
+
+def _adapter(matrix: WeightSpec, rank: int) -> Weights:
+    (layers, outputs, inputs), (stack, output_axis, input_axis) = matrix.shape, matrix.axes
+    return {
+        "down": WeightSpec((layers, rank, inputs), (stack, None, input_axis), "lora_down"),
+        "up": WeightSpec((layers, outputs, rank), (stack, output_axis, None), "lora_up"),
+    }
 
 
 def abstract_weights(config: ModelConfig, mesh: Mesh, dtype: DTypeLike = "float32") -> Weights:
@@ -60,8 +77,8 @@ def abstract_weights(config: ModelConfig, mesh: Mesh, dtype: DTypeLike = "float3
 
 
 def initial_weights(config: ModelConfig, mesh: Mesh, seed: int) -> Weights:
-    """The same values on any mesh; each device makes only its own shard."""
-    specs, tree = jax.tree.flatten(weight_specs(config))
+    """What training starts from: with LoRA, only the adapters. The values are the same on any mesh."""
+    specs, tree = jax.tree.flatten(trainable(weight_specs(config)))
 
     def initial(seed: Array) -> list[Array]:
         keys = jax.random.split(jax.random.key(seed), len(specs))

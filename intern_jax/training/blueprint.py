@@ -24,13 +24,14 @@ NEW_VOCABULARY = 2048  # of a tokenizer that a run trains for itself, unless mod
 
 
 def model_config(config: TrainConfig, pretrained: ModelConfig | None) -> ModelConfig:
-    """Of a trained model only RoPE can change. Otherwise the vocabulary's size may still be 0, for the tokenizer's."""
+    """Of a trained model only RoPE and LoRA can change. A new one's vocab_size may still be 0, for the tokenizer's."""
     model = updated(pretrained or ModelConfig(), config.model, "model.")
     if pretrained:
-        asked = dataclasses.replace(model, rope=pretrained.rope, vocab_size=model.vocab_size or pretrained.vocab_size)
-        if changes := differences(dataclasses.asdict(pretrained), dataclasses.asdict(asked), "model."):
+        allowed = dataclasses.replace(pretrained, rope=model.rope, lora=model.lora)
+        asked = dataclasses.replace(model, vocab_size=model.vocab_size or pretrained.vocab_size)
+        if changes := differences(dataclasses.asdict(allowed), dataclasses.asdict(asked), "model."):
             raise UserError(f"the config does not fit {config.init_from}, in which {changes[0]}: drop that setting")
-        return dataclasses.replace(pretrained, rope=model.rope)
+        return allowed
     return model
 
 
@@ -51,7 +52,12 @@ class Blueprint:
         return cls(config, InternLM2(model, compute, mesh, abstract_weights(model, mesh)), micro_batches)
 
     def trainer(self, sources: int = 1) -> Trainer:
-        return Trainer(self.model, NextToken(sources), self.config.optimizer, skips_empty=self.config.ramp.steps > 0)
+        return Trainer(
+            self.model,
+            NextToken(sources, self.config.sparse_loss),
+            self.config.optimizer,
+            skips_empty=self.config.ramp.steps > 0,
+        )
 
     def abstract_batch(self) -> Batch:
         shape = (self.micro_batches, self.config.batch_size // self.micro_batches, self.config.seq_len)

@@ -1,17 +1,17 @@
 """The settings of a training run. With none changed, it is the demo."""
 
+import bisect
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from intern_jax.data.config import DataConfig
+from intern_jax.data.config import DEMO_TEXT, DataConfig
 from intern_jax.errors import UserError
 from intern_jax.mesh.layout import MeshConfig
 from intern_jax.model.config import Dtype, Remat
 from intern_jax.settings import require_at_least, updated
 
-DEMO_TEXT = "@demo"
 FIRST_PHASE = "main"
 _PHASE_SETTINGS = (
     *("start", "seq_len", "batch_size", "micro_batches", "micro_batch_tokens", "ramp"),
@@ -23,7 +23,7 @@ _PHASE_SETTINGS = (
 class OptimizerConfig:
     """AdamW, with a linear warm-up and then a cosine."""
 
-    learning_rate: float | None = None  # None: by the model's width, or 3e-5 with `init_from`
+    learning_rate: float | None = None  # None: by the model's width, or 4e-5 with `init_from`, or 2e-4 with LoRA
     warmup_fraction: float = 0.01
     warmup_steps: int | None = None  # takes the place of the fraction
     final_fraction: float = 0.1  # of the peak; 1 keeps the rate constant
@@ -99,7 +99,8 @@ class TrainConfig:
     micro_batches: int = 0  # 0: the fewest that `micro_batch_tokens` allows
     micro_batch_tokens: int = 8192  # on one device
     ramp: RampConfig = RampConfig()
-    steps: int = 400
+    steps: int = 400  # 0: as many as `epochs` takes
+    epochs: float = 1
     seed: int = 0
     optimizer: OptimizerConfig = OptimizerConfig()
     phases: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # from `start` on, changes to the above
@@ -109,6 +110,7 @@ class TrainConfig:
     attention: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
     remat: Remat = "elementwise"
     scan_layers: bool = True
+    sparse_loss: bool = False  # computes the output head only for the tokens that are trained on
 
     log_every: int = 20
     validation: ValidationConfig = ValidationConfig()
@@ -119,12 +121,30 @@ class TrainConfig:
     sample_prompt: str | None = None  # continued at the end; None: only the demo shows a sample
 
     def __post_init__(self) -> None:
-        require_at_least(1, "", self, "seq_len", "batch_size", "micro_batch_tokens", "steps", "log_every")
-        require_at_least(0, "", self, "micro_batches", "seed", "profile_steps")
+        require_at_least(1, "", self, "seq_len", "batch_size", "micro_batch_tokens", "log_every")
+        require_at_least(0, "", self, "micro_batches", "steps", "seed", "profile_steps")
+        if self.epochs <= 0:
+            raise UserError(f"epochs is {self.epochs}: it must be above 0")
+        if self.steps and self.epochs != 1:
+            raise UserError("steps and epochs are both set: set steps=0 to go by epochs")
+        if not self.steps and (self.phases or self.ramp.steps):
+            raise UserError("steps is 0, which goes by epochs, but phases and a ramp need a number of steps: set one")
         if self.seed >= 2**31:
             raise UserError(f"seed is {self.seed}: it must be below 2**31")
         if self.ramp.steps and self.ramp.batch_size > self.batch_size:
             raise UserError(f"ramp.batch_size ({self.ramp.batch_size}) is above batch_size ({self.batch_size})")
+
+
+# The optimizer's values are those of XTuner's recipe for InternLM2.
+SFT_DEFAULTS = TrainConfig(
+    data=DataConfig(),
+    seq_len=2048,
+    batch_size=8,
+    steps=0,
+    optimizer=OptimizerConfig(warmup_fraction=0.025, weight_decay=0.01),
+    sparse_loss=True,
+    log_every=5,
+)
 
 
 @dataclass(frozen=True)
@@ -152,7 +172,7 @@ def phase_settings(config: TrainConfig) -> list[PhaseSettings]:
     stops = [start for _, start, _ in phases[1:]] + [config.steps]
     curves = list(map(range, curve_starts, [*curve_starts[1:], config.steps]))
     return [
-        PhaseSettings(name, range(start, stop), next(curve for curve in curves if start in curve), settings)
+        PhaseSettings(name, range(start, stop), curves[bisect.bisect(curve_starts, start) - 1], settings)
         for (name, start, settings), stop in zip(phases, stops, strict=True)
     ]
 

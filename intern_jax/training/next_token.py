@@ -1,4 +1,4 @@
-"""The objective of pre-training: predict each next token."""
+"""The objective of pre-training and of fine-tuning: predict each next token that has weight."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ from intern_jax.training.step import Sums
 @dataclass(frozen=True)
 class NextToken:
     sources: int
+    sparse: bool = False
 
     def weights(self, rows: Batch) -> Sums:
         return {"next_token": own_tokens(rows.loss_weights).sum()}
@@ -22,7 +23,7 @@ class NextToken:
     def terms(self, model: InternLM2, rows: Batch) -> tuple[Sums, Sums]:
         hidden = model.hidden_states(rows.tokens, rows.positions, rows.visible_until)
         targets, weights, sources = map(own_tokens, (rows.targets, rows.loss_weights, rows.sources))
-        total, losses = output_loss(hidden, model.head(), targets, weights)
+        total, losses = output_loss(hidden, model.head(), targets, weights, sparse=self.sparse)
 
         source_weights = weights[..., None] * jax.nn.one_hot(sources, self.sources)
         viewers = rows.visible_until - jnp.arange(rows.tokens.shape[1])
@@ -31,5 +32,6 @@ class NextToken:
             "source_loss": (losses[..., None] * source_weights).sum(axis=(0, 1)),
             "source_weight": source_weights.sum(axis=(0, 1)),
             "tokens": own_tokens(is_real).sum(dtype=jnp.float32),
+            "head_tokens": own_tokens(rows.loss_weights > 0 if self.sparse else is_real).sum(dtype=jnp.float32),
             "visible_pairs": own_tokens(viewers * is_real).sum(dtype=jnp.float32),
         }

@@ -8,6 +8,7 @@ import optax
 from jax import numpy as jnp
 from jaxtyping import Array
 
+from intern_jax.model.config import ModelConfig
 from intern_jax.model.weights import Weights
 from intern_jax.training.config import OptimizerConfig
 
@@ -15,9 +16,11 @@ from intern_jax.training.config import OptimizerConfig
 type OptimizerState = dict[str, Any]
 
 
-def default_learning_rate(width: int, pretrained: bool) -> float:
-    """The report's peak for wide models and more for narrow ones; for trained weights, where its curve ends."""
-    return 3e-5 if pretrained else min(max(0.4 / width, 3e-4), 3e-3)
+def default_learning_rate(model: ModelConfig, pretrained: bool) -> float:
+    """The report's rates for pre-training and for fine-tuning, and more for narrow models and for adapters."""
+    if model.lora.rank:
+        return 2e-4
+    return 4e-5 if pretrained else min(max(0.4 / model.width, 3e-4), 3e-3)
 
 
 def learning_rate(config: OptimizerConfig, curve: range, step: int) -> float:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from intern_jax.data.batch import Batch
-from intern_jax.data.pretraining import Rows
+from intern_jax.data.rows import Rows
 from intern_jax.mesh.hosts import read_own_rows
 from intern_jax.mesh.layout import describe
 from intern_jax.model.weights import Weights
@@ -44,6 +44,8 @@ class NextTokenPhase:
         self.name, self.steps = settings.name, settings.steps
         self.plan = RowPlan(self.steps.start, config.batch_size, blueprint.micro_batches, config.ramp)
         self.description = {"model": dataclasses.asdict(model.config)}
+        if not model.config.lora.rank:
+            del self.description["model"]["lora"]
         self.identity = identity | self.description | {"data": self._train_rows.identity, "start": self.steps.start}
         self.identity |= {name: dataclasses.asdict(config)[name] for name in ("seq_len", "batch_size", "ramp", "seed")}
         device_peak = peak_flops(model.mesh.device)
@@ -77,8 +79,8 @@ class NextTokenPhase:
         return self._step(state, batch, np.float32(self._learning_rate(step)))
 
     def work(self, metrics: Sums) -> tuple[float, float]:
-        tokens = float(metrics["tokens"])
-        return tokens, model_flops(self._blueprint.model.config, tokens, float(metrics["visible_pairs"]))
+        counts = [float(metrics[name]) for name in ("tokens", "visible_pairs", "head_tokens")]
+        return counts[0], model_flops(self._blueprint.model.config, *counts)
 
     def summary(self, metrics: Sums, step: int, cursor: int) -> Line:
         passes = {f"passes/{name}": count for name, count in self._train_rows.passes(cursor).items()}

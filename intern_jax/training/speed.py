@@ -14,11 +14,17 @@ _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989,
 _PEAK_TFLOPS |= {"GB200": 2500, "B200": 2250, "A100": 312, "A800": 312, "L40S": 362, "L40": 181, "L4": 121}
 
 
-def model_flops(config: ModelConfig, tokens: float, visible_pairs: float) -> float:
-    """Forward and backward. Neither recomputation, padding nor masked attention counts."""
-    matrices = [spec for spec in weight_specs(config)["layers"].values() if spec.kind != "norm"]
-    parameters = sum(math.prod(spec.shape) for spec in matrices) + config.vocab_size * config.width
-    return 6 * parameters * tokens + 12 * config.layers * config.heads * config.head_width * visible_pairs
+def model_flops(config: ModelConfig, tokens: float, visible_pairs: float, targets: float | None = None) -> float:
+    """Forward and backward. Neither recomputation, padding nor masked attention counts.
+
+    `targets` is the number of tokens that reach the output head, if not all do.
+    """
+    matrices = [spec for spec in jax.tree.leaves(weight_specs(config)["layers"]) if spec.kind != "norm"]
+    # A frozen matrix takes no product for its own gradient.
+    base = 4 if config.lora.rank else 6
+    layers = sum((6 if spec.kind.startswith("lora") else base) * math.prod(spec.shape) for spec in matrices)
+    head = base * config.vocab_size * config.width * (tokens if targets is None else targets)
+    return layers * tokens + head + 12 * config.layers * config.heads * config.head_width * visible_pairs
 
 
 def peak_flops(device: jax.Device) -> float | None:

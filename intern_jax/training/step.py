@@ -13,6 +13,7 @@ from intern_jax.mesh.compiler import compiler_options
 from intern_jax.mesh.mesh import AXES, in_use
 from intern_jax.mesh.weights import WorkingWeight, is_working
 from intern_jax.model.internlm2 import InternLM2
+from intern_jax.model.lora import trainable, with_trainable
 from intern_jax.model.weights import Weights, weight_specs
 from intern_jax.training.config import OptimizerConfig
 from intern_jax.training.optimizer import apply_gradients, initial_optimizer
@@ -48,10 +49,10 @@ class Trainer:
         weights, scalar = self.model.weights, self.model.mesh.sharding()
         shapes = jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.shape, jnp.float32, sharding=w.sharding), weights)
         count = jax.ShapeDtypeStruct((), jnp.int32, sharding=scalar)
-        return {"weights": shapes, "optimizer": {"count": count, "mu": shapes, "nu": shapes}}
+        return {"weights": shapes, "optimizer": {"count": count, "mu": trainable(shapes), "nu": trainable(shapes)}}
 
     def initial_state(self, weights: Weights) -> State:
-        optimizer = jax.jit(initial_optimizer, out_shardings=self._shardings()["optimizer"])(weights)
+        optimizer = jax.jit(initial_optimizer, out_shardings=self._shardings()["optimizer"])(trainable(weights))
         return {"weights": weights, "optimizer": optimizer}
 
     def compile_step(self, batch: Any) -> jax.stages.Compiled:
@@ -69,26 +70,29 @@ class Trainer:
 
     def gradients(self, weights: Weights, batch: Any) -> tuple[Weights, Sums]:
         """The loss's gradient; and the objective's statistics, with `loss` among them."""
-        out_specs = self.model.partition_specs(), self.model.mesh.spec()
+        out_specs = trainable(self.model.partition_specs()), self.model.mesh.spec()
         return self._per_device(self._device_gradients, out_specs)(weights, batch)
 
     def _step(self, state: State, batch: Any, rate: Array) -> tuple[State, Sums]:
         gradients, metrics = self.gradients(state["weights"], batch)
-        decays = jax.tree.map(lambda spec: spec.kind != "norm", weight_specs(self.model.config))
+        decays = jax.tree.map(lambda spec: spec.kind != "norm", trainable(weight_specs(self.model.config)))
         weights, optimizer, norm = apply_gradients(
-            self.optimizer, rate, decays, gradients, state["weights"], state["optimizer"]
+            self.optimizer, rate, decays, gradients, trainable(state["weights"]), state["optimizer"]
         )
-        return {"weights": weights, "optimizer": optimizer}, metrics | {"gradient_norm": norm}
+        state = {"weights": with_trainable(state["weights"], weights), "optimizer": optimizer}
+        return state, metrics | {"gradient_norm": norm}
 
     def _device_gradients(self, stored: Weights, batch: Any) -> tuple[Weights, Sums]:
         mesh, groups = self.model.mesh, self._grouped(batch)
         group_weights = jax.vmap(self.objective.weights)(groups)
         totals = lax.psum(jax.tree.map(jnp.sum, group_weights), in_use(*AXES))
         one_pass = _count(groups) == 1 and mesh.layout.pipeline == 1
-        working, tree = jax.tree.flatten(self.model.working_weights(stored, one_pass=one_pass), is_leaf=is_working)
+        everything = self.model.working_weights(stored, one_pass=one_pass)
+        working, tree = jax.tree.flatten(trainable(everything), is_leaf=is_working)
 
         def loss(sinks: list[Array], rows: Any) -> tuple[Array, Sums]:
-            model = self.model.with_weights(tree.unflatten(map(WorkingWeight.with_sink, working, sinks)))
+            trained = tree.unflatten(map(WorkingWeight.with_sink, working, sinks))
+            model = self.model.with_weights(with_trainable(everything, trained))
             terms, statistics = self.objective.terms(model, rows)
             share = sum(term / jnp.where(totals[name] > 0, totals[name], 1) for name, term in terms.items())
             return share, statistics | {"loss": share}

@@ -71,7 +71,7 @@ def test_training_goes_on_from_a_model_on_internevo_files(files, tmp_path):
     before, after = tiny.model(), tiny.model(source=tmp_path)
     assert (after.config.rope.base, after.config.rope.scaling) == (500, "dynamic")
     # Adam's first step moves a weight by the learning rate, which for a trained model defaults to a low one.
-    assert np.abs(after.weights["output"] - before.weights["output"]).max() == pytest.approx(3e-5, rel=0.01)
+    assert np.abs(after.weights["output"] - before.weights["output"]).max() == pytest.approx(4e-5, rel=0.01)
 
 
 @pytest.mark.parametrize(

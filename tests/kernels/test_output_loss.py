@@ -11,10 +11,10 @@ from intern_jax.kernels.output_loss import output_loss
 from tests import tiny
 
 
-def sharded_loss(mesh, tile):
+def sharded_loss(mesh, tile, sparse=False):
     def per_device(hidden, head, targets, weights):
         def scaled(hidden, head):
-            total, losses = output_loss(hidden, head, targets, weights, tile)
+            total, losses = output_loss(hidden, head, targets, weights, tile, sparse)
             return 3 * total, losses
 
         (total, losses), gradients = jax.value_and_grad(scaled, argnums=(0, 1), has_aux=True)(hidden, head)
@@ -40,6 +40,20 @@ def test_loss_and_gradients_match_plain_cross_entropy(tensor, tile):
     (total, losses), gradients = jax.value_and_grad(plain, argnums=(0, 1), has_aux=True)(hidden, head)
     results = sharded_loss(tiny.model({"tensor": tensor}).mesh, tile)(hidden, head, targets, weights)
     tiny.assert_close(results, (total, losses, gradients), 1e-5)
+
+
+def test_a_sparse_loss_never_looks_at_most_tokens_without_weight():
+    random = np.random.default_rng(0)
+    hidden, head = random.standard_normal((2, 64, 8), np.float32), random.standard_normal((52, 8), np.float32)
+    targets, weights = random.integers(52, size=(2, 64)), np.float32(random.random((2, 64)) < 0.2)
+    mesh = tiny.model({"tensor": 2}).mesh
+    total, losses, gradients = sharded_loss(mesh, 16)(hidden, head, targets, weights)
+    # A NaN that reached a product would spread to the head's gradient. The first row's fill the last tile in use.
+    hidden[1, weights[1] == 0] = np.nan
+    sparse_total, sparse_losses, sparse_gradients = sharded_loss(mesh, 16, sparse=True)(hidden, head, targets, weights)
+    tiny.assert_close(
+        (sparse_total, sparse_losses * weights, sparse_gradients), (total, losses * weights, gradients), 1e-5
+    )
 
 
 def test_the_full_logits_never_exist():

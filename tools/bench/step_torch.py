@@ -10,13 +10,17 @@ from tools.bench.harness import median_seconds
 from tools.bench.step_work import WORKS
 
 
-def transformers_step(
-    work: str, compiled: bool, weights: str, attention: str, micro_rows: int, toy: bool
-) -> dict[str, Any]:
-    # glibc keeps freed memory, as it does for us.
+def keep_freed_memory() -> None:
+    """The settings of glibc that we use, so that they give us no edge."""
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((-1, -1), (-4, 0), (-8, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def transformers_step(
+    work: str, compiled: bool, weights: str, attention: str, micro_rows: int, toy: bool
+) -> dict[str, Any]:
+    keep_freed_memory()
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 

@@ -1,0 +1,26 @@
+"""LoRA: each matrix of a layer stays frozen, and a product of two thin matrices is trained beside it."""
+
+from typing import Any
+
+from jax import numpy as jnp
+from jaxtyping import Array, Float
+
+from intern_jax.model.config import LoraConfig
+
+
+def trainable(tree: dict[str, Any]) -> dict[str, Any]:
+    """Of anything nested as the weights are, the part that training changes."""
+    return {"layers": {"lora": tree["layers"]["lora"]}} if "lora" in tree["layers"] else tree
+
+
+def with_trainable(tree: dict[str, Any], part: dict[str, Any]) -> dict[str, Any]:
+    return tree | part | {"layers": tree["layers"] | part["layers"]}
+
+
+def merged(
+    config: LoraConfig,
+    matrix: Float[Array, "layers outputs inputs"],
+    down: Float[Array, "layers rank inputs"],
+    up: Float[Array, "layers outputs rank"],
+) -> Float[Array, "layers outputs inputs"]:
+    return matrix + config.scale * jnp.matmul(up, down, precision="highest")

@@ -1,0 +1,51 @@
+"""Which tokenizer a run uses."""
+
+import logging
+from pathlib import Path
+
+from intern_jax.checkpoints.loading import StoredModel, tokenizer_of
+from intern_jax.checkpoints.saved import complete_steps
+from intern_jax.checkpoints.workdir import Workdir
+from intern_jax.data.config import DEMO_TEXT
+from intern_jax.data.demo import with_demo_text
+from intern_jax.data.sources import find_sources
+from intern_jax.data.store import is_store, is_tokenized
+from intern_jax.data.tokenizing import read_texts
+from intern_jax.errors import UserError
+from intern_jax.text.tokenizer import Tokenizer, load_tokenizer
+from intern_jax.text.tokenizer_training import train_tokenizer
+from intern_jax.training.config import TrainConfig
+
+logger = logging.getLogger(__name__)
+
+
+def existing_tokenizer(config: TrainConfig, pretrained: StoredModel | None) -> Tokenizer | None:
+    """The one named, or else the model's, or else the token store's."""
+    models = tokenizer_of(config.init_from, pretrained.config) if pretrained else None
+    if config.tokenizer:
+        named = load_tokenizer(config.tokenizer)
+        if models and models.fingerprint != named.fingerprint:
+            raise UserError(f"{config.tokenizer} is not the tokenizer of {config.init_from}: leave `tokenizer` empty")
+        return named
+    if models or config.data.train == DEMO_TEXT:
+        return models
+    stores = [file for files in find_sources(config.data.train).values() for file in files if is_store(file)]
+    return load_tokenizer(Path(stores[0].name).parent) if stores else None
+
+
+def own_tokenizer(config: TrainConfig, vocab_size: int, workdir: Workdir) -> Tokenizer | None:
+    """Trained on the data's text, or kept from when the run began. None if the data is all tokens."""
+    data = with_demo_text(config.data)
+    files = [file for files in find_sources(data.train).values() for file in files]
+    if tokenized := [file for file in files if is_tokenized(file)]:
+        if not config.model.get("vocab_size"):
+            raise UserError(
+                f"{tokenized[0].name} does not say what its tokens are: set `tokenizer` or model.vocab_size"
+            )
+        return None
+    if not files:
+        return None
+    if workdir.tokenizer.exists() and complete_steps(workdir.checkpoints(config.checkpoint.directory)):
+        return load_tokenizer(workdir.tokenizer)
+    logger.info("Training a tokenizer of %d tokens on the data", vocab_size)
+    return train_tokenizer((text for _, text in read_texts(files, data.text_field)), vocab_size)
