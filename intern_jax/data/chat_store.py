@@ -70,7 +70,7 @@ def _encoded_chunks(file: File, tokenizer: Tokenizer) -> Iterator[list[tuple[Rec
     for record in read_records([file]):
         ids, trained = _encode(record, tokenizer)
         chunk.append((record, ids, trained))
-        size += len(ids)
+        size += len(ids) + 64  # Even a conversation that is left out takes memory.
         if size >= _CHUNK_TOKENS:
             yield chunk
             chunk, size = [], 0

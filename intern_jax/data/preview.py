@@ -44,7 +44,8 @@ def _samples(rows: Rows, row: int, tokenizer: Tokenizer, style: dict[str, str]) 
 
 def _marked(ids: list[int], trained: list[bool], tokenizer: Tokenizer, style: dict[str, str]) -> str:
     names = {index: name for name, index in tokenizer.control_ids.items()}
-    pieces, shown, since_control = [], "", []
+    pieces, shown = [], ""
+    since_control: list[int] = []
     for (is_trained, is_control), run in itertools.groupby(
         zip(ids, trained, strict=True), lambda pair: (pair[1], pair[0] in names)
     ):

@@ -87,8 +87,14 @@ class ChatFormat:
 
     def trained_replies(self, chat: Chat, parts: list[str]) -> list[Reply]:
         """A reply is what the model would have to generate: all from its prompt up to a token that stops it."""
-        if not self._ends_every_reply:
-            raise UserError("the chat template ends replies with no control token, so none could stop: change it")
+        if not self._suits_training:
+            raise UserError(
+                "in the chat template, a reply does not follow the generation prompt and end with a control token: "
+                "change the template"
+            )
+        return self._replies(chat, parts)
+
+    def _replies(self, chat: Chat, parts: list[str]) -> list[Reply]:
         turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
         starts = self._after_headers(parts)
         if len(starts) != len(turns):
@@ -133,13 +139,15 @@ class ChatFormat:
         return {name for name in (self.end_of_turn, self._variables["eos_token"]) if name}
 
     @cached_property
-    def _ends_every_reply(self) -> bool:
-        text = self._render(Chat([_QUESTION, _REPLY, _QUESTION]), False)
-        return self._stops_between(text, _REPLY["content"], _QUESTION["content"])
-
-    def _stops_between(self, text: str, before: str, after: str) -> bool:
-        between, found, _ = text.partition(before)[2].partition(after)
-        return bool(found) and not self._stops.isdisjoint(self._control.findall(between))
+    def _suits_training(self) -> bool:
+        sample = Chat([_QUESTION, _REPLY, _QUESTION])
+        parts = self.parts(sample, False)
+        try:
+            [(first, offset, last)] = self._replies(sample, parts)
+        except UserError:
+            return False
+        text = "".join(parts[first:last])[offset:]
+        return _REPLY["content"] in text and _QUESTION["content"] not in text
 
     @cached_property
     def _preamble(self) -> str:
@@ -149,7 +157,8 @@ class ChatFormat:
                 text = self._run(preamble + self._body, _TOOL_SAMPLE, False)
             except UserError:
                 continue
-            if "Sample function" in text and self._stops_between(text, "Sample argument", "Sample result"):
+            after_call, result, _ = text.partition("Sample argument")[2].partition("Sample result")
+            if "Sample function" in text and result and self._stops.intersection(self._control.findall(after_call)):
                 return preamble
         return ""
 

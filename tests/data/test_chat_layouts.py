@@ -1,0 +1,89 @@
+import json
+
+import pytest
+
+from intern_jax.data.chat_layouts import chat_of
+from intern_jax.errors import UserError
+from intern_jax.files.reader import Record
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def shared(*turns):
+    return [{"from": speaker, "value": value} for speaker, value in turns]
+
+
+def read(value):
+    return chat_of(Record(value, "chats.json", 7))
+
+
+CHAT = [say("system", "S"), say("user", "a"), say("assistant", "b"), say("user", "c\nd"), say("assistant", "42")]
+REQUEST, SCHEMA = {"name": "f", "arguments": {"x": 1}}, {"name": "f", "parameters": {}}
+CALL = {"type": "function", "function": REQUEST}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        CHAT,
+        {"messages": CHAT, "id": 3, "tools": None},
+        {"Messages": json.dumps(CHAT), "system": "S", "tools": ""},
+        {"conversation": [say("developer", "S", name=None, tool_calls=[]), *CHAT[1:]]},
+        {"messages": [say(message["role"], [{"type": "text", "text": message["content"]}]) for message in CHAT]},
+        {"system": "S", "conversations": shared(("human", "a"), ("gpt", "b"), ("Human", "c\nd"), ("gpt", "42"))},
+        {"system": "S", "history": [["a", "b"]], "instruction": "c", "input": "d", "output": 42, "text": "unused"},
+        {"conversation": [{"system": "S", "input": "a", "output": "b"}, {"input": "c\nd", "output": "42"}]},
+    ],
+)
+def test_every_layout_gives_the_same_chat(value):
+    assert read(value) == (CHAT, None)
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [say("assistant", "Wait.", tool_calls=[CALL]), say("tool", '{"y": "好"}', tool_call_id="1")],
+        [say("assistant", "Wait.", function_call={"name": "f", "arguments": '{"x":1}'}), say("function", {"y": "好"})],
+        shared(("gpt", "Wait."), ("function_call", json.dumps(REQUEST)), ("observation", '{"y": "好"}')),
+        [
+            say("assistant", [{"type": "text", "value": "Wait."}, {"type": "tool_call", "value": json.dumps(REQUEST)}]),
+            say("tool", [{"type": "text", "value": '{"y": "好"}'}]),
+        ],
+    ],
+)
+def test_tool_calls(turns):
+    expected = [say("assistant", "Wait.", tool_calls=[CALL]), say("tool", '{"y": "好"}')]
+    assert read({"messages": turns, "tools": json.dumps([SCHEMA])}) == (expected, [SCHEMA])
+
+
+def test_reasoning_weights_and_prompts():
+    thought = [say("assistant", "<think>\nHm.\n</think>\n\nb")]
+    assert read([say("assistant", "b", reasoning_content="Hm.")]).messages == thought
+    parts = [{"type": "reasoning", "value": "Hm."}, {"type": "text", "value": "b"}]
+    assert read([say("assistant", parts)]).messages == thought
+    assert read([say("assistant", "b", loss=False)]).messages[0]["weight"] == 0
+    weights = [message.get("weight", 1) for message in read({"prompt": CHAT[:4], "completion": "e"}).messages]
+    assert weights == [0, 0, 0, 0, 1]
+    assert read({"instruction": "a", "input": " "}).messages == [say("user", "a")]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ({"question": "a"}, r"\['question'\].*OpenAI.*ShareGPT.*xtuner.*Alpaca"),
+        ({"messages": [{"speaker": "a"}]}, r"a turn has the fields \['speaker'\]"),
+        ({"messages": "Hi"}, "make it a JSON list"),
+        (shared(("narrator", "a")), "'narrator' is not known"),
+        (shared(("function_call", "f(1)")), "make it a JSON list"),
+        ([{"role": "tool", "output": "3"}], 'no "content"'),
+        ([say("user", [{"type": "image_url", "image_url": {}}])], "only text"),
+        ({"messages": CHAT, "image": "cat.png"}, "only text"),
+        ({"instruction": "a", "output": ["b"]}, "not text"),
+        ({"instruction": "a", "history": ["b", "c"]}, "pairs"),
+    ],
+)
+def test_mistakes_name_the_line(value, cause):
+    with pytest.raises(UserError, match=rf"^chats.json:7: .*{cause}.*\Z"):
+        read(value)
