@@ -19,7 +19,10 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
         "xla_disable_hlo_passes": "rematerialization,while-loop-all-reduce-code-motion",
         # The scheduler overestimates memory too, and gives up overlapping once it believes that memory is short.
         "xla_gpu_memory_limit_slop_factor": 200,
-        # Only one collective is in flight at a time, so a layer's weights travel together.
+        # With the default of 1, a collective that the scheduler thinks slow leaves the others nothing to hide behind.
+        # They still take turns on one stream.
+        "xla_gpu_experimental_parallel_collective_overlap_limit": 8,
+        # A layer's weights travel as one message.
         "xla_gpu_all_gather_combine_threshold_bytes": _LAYER_BYTES,
         "xla_gpu_reduce_scatter_combine_threshold_bytes": _LAYER_BYTES,
         "xla_gpu_all_reduce_combine_threshold_bytes": _LAYER_BYTES,

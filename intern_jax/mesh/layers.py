@@ -5,7 +5,6 @@ gradients to leave, since XLA moves no transfer out of a loop's body. So where l
 written out here: while one layer computes, the next one's weights arrive and the previous one's gradients leave.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -76,14 +75,19 @@ def _forward(layer: Callable, x: Array, weights: list[WorkingWeight], context: A
 def _backward(layer: Callable, saved: Any, d_x: Array) -> tuple[Array, list[WorkingWeight], None]:
     weights, context, gathered, pullbacks = saved
 
-    def store(sinks: list[Array], gradients: list[Array], index: int | Array) -> list[Array]:
+    def scatter(gradients: list[Array]) -> list[Array]:
+        return [weight.each_use.scattered(gradient) for weight, gradient in zip(weights, gradients, strict=True)]
+
+    def store(sinks: list[Array], shards: list[Array], index: int | Array) -> list[Array]:
         return [
-            lax.dynamic_update_index_in_dim(sink, weight.each_use.of_gradient(gradient), index, 0)
-            for weight, sink, gradient in zip(weights, sinks, gradients, strict=True)
+            lax.dynamic_update_index_in_dim(sink, lax.psum(shard, weight.each_use.total), index, 0)
+            for weight, sink, shard in zip(weights, sinks, shards, strict=True)
         ]
 
+    # A layer's gradients are scattered one visit later and summed two later, so no transfer waits for another.
+    # The first two visits store zeros at an index that is clamped to the last layer's, which the third overwrites.
     def visit(carry: Any, step: Any) -> tuple[Any, None]:
-        (d_x, gathered, waiting, sinks), (index, pullback) = carry, step
+        (d_x, gathered, whole, shards, sinks), (index, pullback) = carry, step
         known = jax.tree.leaves((_arrays(weights, index, gathered), context))
         pullback = jax.tree.map(
             lambda leaf: known[leaf.position] if isinstance(leaf, _Known) else leaf,
@@ -91,14 +95,14 @@ def _backward(layer: Callable, saved: Any, d_x: Array) -> tuple[Array, list[Work
             is_leaf=lambda node: isinstance(node, _Known),
         )
         d_x, gradients = pullback(d_x)
-        # The first visit stores zeros in the last layer's place, and the second overwrites them.
-        return (d_x, _gather(weights, index - 1), gradients, store(sinks, waiting, index + 1)), None
+        return (d_x, _gather(weights, index - 1), gradients, scatter(whole), store(sinks, shards, index + 2)), None
 
-    waiting = [jnp.zeros_like(array) for array in _arrays(weights, 0, gathered)]
-    start = d_x, gathered, waiting, [jnp.zeros_like(weight.sink) for weight in weights]
-    (d_x, _, waiting, sinks), _ = lax.scan(visit, start, (jnp.arange(len(weights[0].value)), pullbacks), reverse=True)
-    gradients = zip(weights, store(sinks, waiting, 0), strict=True)
-    return d_x, [dataclasses.replace(weight, value=None, sink=sink) for weight, sink in gradients], None  # type: ignore[arg-type]
+    sinks = [jnp.zeros_like(weight.sink) for weight in weights]
+    whole, shards = [jnp.zeros_like(array) for array in _arrays(weights, 0, gathered)], [sink[0] for sink in sinks]
+    steps = jnp.arange(len(sinks[0])), pullbacks
+    (d_x, _, whole, shards, sinks), _ = lax.scan(visit, (d_x, gathered, whole, shards, sinks), steps, reverse=True)
+    sinks = store(store(sinks, shards, 1), scatter(whole), 0)
+    return d_x, jax.tree.unflatten(jax.tree.structure(weights), [x for sink in sinks for x in (None, sink)]), None
 
 
 _overlapped.defvjp(_forward, _backward)

@@ -66,10 +66,15 @@ def ticks(layout: MeshConfig) -> int:
 def _exchange(stack: Array, repeats: int, undo: bool) -> Array:
     if not in_use(PIPELINE) or repeats == 1:
         return stack
-    stage = lax.axis_index(PIPELINE)
+    stage, stages = lax.axis_index(PIPELINE), lax.axis_size(PIPELINE)
+    if repeats % stages == 0:
+        # Every stage has as much for every other, so one collective does it. Many rounds are slow to compile.
+        each, rest = repeats // stages, (len(stack) // repeats, *stack.shape[1:])
+        shape, split, join = ((stages, each), 0, 1) if undo else ((each, stages), 1, 0)
+        return lax.all_to_all(stack.reshape(*shape, *rest), PIPELINE, split, join).reshape(stack.shape)
     chunks = stack.reshape(repeats, -1, *stack.shape[1:])
     result = jnp.zeros_like(chunks)
-    for stored, dealt in _rounds(lax.axis_size(PIPELINE), repeats):
+    for stored, dealt in _rounds(stages, repeats):
         (senders, sent), (receivers, received) = (dealt, stored) if undo else (stored, dealt)
         chunk = chunks[jnp.asarray(sent[senders.argsort()])[stage]]
         chunk = lax.ppermute(chunk, PIPELINE, list(zip(senders.tolist(), receivers.tolist(), strict=True)))

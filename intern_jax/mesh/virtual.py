@@ -23,5 +23,6 @@ def virtual_h100s(count: int) -> Sequence[jax.Device]:
         raise UserError(f"{count} GPUs do not fill nodes of {GPUS_PER_NODE}: use a multiple of {GPUS_PER_NODE}")
     per_node = min(count, GPUS_PER_NODE)
     target = resources.files(__package__).joinpath("h100.txtpb").read_text()
-    topology = f"1x{count // per_node}x{per_node}"
+    # NVLink domains x hosts in each x GPUs in each. The scheduler allows more time for transfers between domains.
+    topology = f"{count // per_node}x1x{per_node}"
     return topologies.get_topology_desc("h100", "cuda", target_config=target, topology=topology).devices

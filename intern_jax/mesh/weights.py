@@ -40,8 +40,11 @@ class Transfers:
         return lax.all_gather(weight, self.gather, axis=weight.ndim + self.dimension, tiled=True)
 
     def of_gradient(self, gradient: Array) -> Array:
-        gradient, dimension = gradient.astype(jnp.float32), gradient.ndim + self.dimension
-        return lax.psum(lax.psum_scatter(gradient, self.scatter, scatter_dimension=dimension, tiled=True), self.total)
+        return lax.psum(self.scattered(gradient), self.total)
+
+    def scattered(self, gradient: Array) -> Array:
+        dimension = gradient.ndim + self.dimension
+        return lax.psum_scatter(gradient.astype(jnp.float32), self.scatter, scatter_dimension=dimension, tiled=True)
 
 
 @jax.tree_util.register_dataclass

@@ -44,9 +44,9 @@ def step_seconds(job: Job, transfers: Iterable[Transfer]) -> dict[str, float]:
 
     exposed, hidden = 0.0, {True: 0.0, False: 0.0}
     for transfer in transfers:
-        seconds = _transfer_seconds(job, transfer)
-        covered = min(seconds, transfer.count * transfer.cover / PRODUCTS)
-        exposed += seconds - covered * (1 - CONTENTION)
+        seconds = transfer_seconds(job, transfer)
+        covered = seconds * max(0, 1 - transfer.exposed)
+        exposed += seconds * transfer.exposed + covered * CONTENTION
         hidden[transfer.purpose == RING] += covered
     # The ring hides behind attention, and all else behind the products, for only as long as those last.
     exposed += max(0, hidden[True] - attention) + max(0, hidden[False] - products)
@@ -92,7 +92,7 @@ def _visible_pairs(job: Job) -> float:
     return job.batch_size * job.seq_len * (job.seq_len + 1) / 2
 
 
-def _transfer_seconds(job: Job, transfer: Transfer) -> float:
+def transfer_seconds(job: Job, transfer: Transfer) -> float:
     members, stride = np.zeros(1, int), 1
     for axis, size in reversed(job.mesh_shape.items()):
         if axis in transfer.axes:

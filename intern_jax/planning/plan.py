@@ -1,6 +1,7 @@
 """Compiles the real training step for H100s, and reads its costs."""
 
 import dataclasses
+import functools
 import time
 from dataclasses import dataclass
 
@@ -42,7 +43,7 @@ class Plan:
     def hidden_share(self, *purposes: str) -> float | None:
         """Of the bytes sent for these purposes, if there are any."""
         chosen = [transfer for transfer in self.transfers if transfer.purpose in purposes]
-        return sum(t.sent for t in chosen if t.cover) / sum(t.sent for t in chosen) if chosen else None
+        return sum(t.sent for t in chosen if t.overlapped) / sum(t.sent for t in chosen) if chosen else None
 
 
 def phase_to_plan(config: TrainConfig, phase: str) -> tuple[TrainConfig, ModelConfig]:
@@ -69,6 +70,6 @@ def compile_plan(blueprint: Blueprint, job: Job) -> Plan:
     assert memory is not None and text is not None
     # With a ramp, the number of micro-batches depends on the data. The plan is for a full batch.
     groups = job.micro_batches // job.layout.pipeline_group
-    schedule = Schedule(text, groups, attention_flops=estimate.attention_seconds(job) * estimate.PRODUCTS)
-    transfers = list(schedule.transfers(job.mesh_shape))
+    schedule = Schedule(text, groups, estimate.PRODUCTS, estimate.attention_seconds(job))
+    transfers = list(schedule.transfers(job.mesh_shape, functools.partial(estimate.transfer_seconds, job)))
     return Plan(job, memory.peak_memory_in_bytes, memory.argument_size_in_bytes, transfers, seconds)

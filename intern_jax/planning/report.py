@@ -60,7 +60,7 @@ def _traffic(plan: Plan) -> Iterator[str]:
 
     def row(name: Sequence[str], compiled: list[Transfer], least: list[Transfer]) -> list[str]:
         sent, needed = (sum(transfer.sent for transfer in transfers) for transfers in (compiled, least))
-        hidden = sum(transfer.sent for transfer in compiled if transfer.cover) / (sent or 1)
+        hidden = sum(transfer.sent for transfer in compiled if transfer.overlapped) / (sent or 1)
         count = sum(transfer.count for transfer in compiled)
         return [*name, f"{count:,}", f"{sent / 1e6:,.1f}", f"{needed / 1e6:,.1f}", f"{hidden:.0%}"]
 

@@ -1,9 +1,9 @@
 """Reads a compiled program's scheduled HLO: its collectives, and what runs beside them."""
 
-import itertools
+import dataclasses
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,11 +38,12 @@ type _Computation = dict[str, _Instruction]
 
 
 class Schedule:
-    def __init__(self, text: str, unknown_trips: int, attention_flops: float) -> None:
+    def __init__(self, text: str, unknown_trips: int, product_rate: float, attention_seconds: float) -> None:
         """A loop whose length depends on the data runs `unknown_trips` times.
 
-        HLO does not say what a kernel costs, so the attention kernels share `attention_flops` evenly.
+        HLO does not say what a kernel costs, so the attention kernels share `attention_seconds` evenly.
         """
+        self._product_rate = product_rate
         self._unknown_trips = unknown_trips
         self._computations: dict[str, _Computation] = {}
         for is_entry, name, body in _COMPUTATION.findall(text):
@@ -53,45 +54,69 @@ class Schedule:
             if is_entry:
                 self._entry = self._computations[name]
         kernels = sum(count for instruction, _, count in self._runs(self._entry) if instruction.is_attention)
-        self._kernel_flops = attention_flops / max(kernels, 1)
+        self._kernel_seconds = attention_seconds / max(kernels, 1)
 
-    def transfers(self, mesh_shape: Mapping[str, int]) -> Iterator[Transfer]:
+    def transfers(self, mesh_shape: Mapping[str, int], seconds_of: Callable[[Transfer], float]) -> Iterator[Transfer]:
         for instruction, computation, count in self._runs(self._entry):
-            if (kind := instruction.opcode.removesuffix("-start")) in KINDS:
-                members = np.unravel_index(_members(instruction.attributes), tuple(mesh_shape.values()))
-                axes = tuple(axis for axis, places in zip(mesh_shape, members, strict=True) if np.ptp(places))
-                size = sum(_bytes(computation[operand].shape) for operand in instruction.operands)
-                sent = bytes_sent(kind, size, math.prod(mesh_shape[axis] for axis in axes))
-                if axes:
-                    yield Transfer(kind, axes, count, sent * count, self._cover(instruction, computation))
+            if instruction.name == next(iter(computation)):  # once for each place that calls the computation
+                for transfer in self._play(computation, mesh_shape, seconds_of):
+                    yield dataclasses.replace(transfer, count=count, sent=count * transfer.sent)
 
-    def _runs(
-        self, computation: _Computation, instructions: Iterable[_Instruction] | None = None, count: int = 1
-    ) -> Iterator[tuple[_Instruction, _Computation, int]]:
-        """The instructions (all by default) and what they call: each with its computation and how often it runs."""
-        for instruction in computation.values() if instructions is None else instructions:
+    def _play(
+        self, computation: _Computation, mesh_shape: Mapping[str, int], seconds_of: Callable[[Transfer], float]
+    ) -> Iterator[Transfer]:
+        """Follows one run on two streams: computation, and the collectives, which take turns."""
+        now = computed = stream_free = 0.0
+        in_flight: dict[str, tuple[Transfer, float, float]] = {}
+        for instruction in computation.values():
+            work = self._seconds(instruction, computation)
+            now, computed = now + work, computed + work
+            awaited = list(instruction.operands)
+            if transfer := _transfer(instruction, computation, mesh_shape):
+                stream_free = max(now, stream_free) + seconds_of(transfer)
+                in_flight[instruction.name] = transfer, stream_free, computed
+                if not instruction.opcode.endswith("-start") or '"is_sync":true' in instruction.attributes:
+                    awaited.append(instruction.name)
+            for name in filter(in_flight.__contains__, awaited):
+                transfer, end, computed_before = in_flight.pop(name)
+                exposed, now = max(0, end - now) / seconds_of(transfer), max(now, end)
+                yield dataclasses.replace(transfer, overlapped=computed > computed_before, exposed=exposed)
+
+    def _runs(self, computation: _Computation, count: int = 1) -> Iterator[tuple[_Instruction, _Computation, int]]:
+        """Its instructions and those that they call, each with its computation and how often it runs."""
+        for instruction in computation.values():
             yield instruction, computation, count
-            trips = 1
-            if instruction.opcode == "while":
-                known = re.search(r'"known_trip_count":\{"n":"(\d+)"', instruction.attributes)
-                trips = int(known[1]) if known else self._unknown_trips
-            for name in instruction.called:
-                yield from self._runs(self._computations[name], count=count * trips)
+            yield from self._inner_runs(instruction, count)
 
-    def _cover(self, start: _Instruction, computation: _Computation) -> float:
-        """The FLOPs between a collective's start and its end. Copies, casts and other elementwise work have none."""
-        if not start.opcode.endswith("-start") or '"is_sync":true' in start.attributes:
-            return 0
-        order = list(computation.values())
-        between = itertools.takewhile(lambda other: start.name not in other.operands, order[order.index(start) + 1 :])
-        return sum(count * self._flops(inner, home) for inner, home, count in self._runs(computation, between))
+    def _inner_runs(self, instruction: _Instruction, count: int) -> Iterator[tuple[_Instruction, _Computation, int]]:
+        if instruction.opcode == "while":
+            known = re.search(r'"known_trip_count":\{"n":"(\d+)"', instruction.attributes)
+            count *= int(known[1]) if known else self._unknown_trips
+        for name in instruction.called:
+            yield from self._runs(self._computations[name], count)
 
-    def _flops(self, instruction: _Instruction, computation: _Computation) -> float:
-        if instruction.opcode == "dot" or 'custom_call_target="__cublas' in instruction.attributes:
-            # Each of a product's three sizes occurs in two of its three matrices.
-            matrices = instruction, *(computation[name] for name in instruction.operands[:2])
-            return 2 * math.sqrt(math.prod(next(_arrays(matrix.shape))[1] for matrix in matrices))
-        return self._kernel_flops * instruction.is_attention
+    def _seconds(self, instruction: _Instruction, computation: _Computation) -> float:
+        """Of matrix products and attention. Copies, casts and other elementwise work hide nothing here."""
+        seconds = 0.0
+        for inner, home, count in ((instruction, computation, 1), *self._inner_runs(instruction, 1)):
+            if inner.opcode == "dot" or 'custom_call_target="__cublas' in inner.attributes:
+                # Each of a product's three sizes occurs in two of its three matrices.
+                matrices = inner, *(home[name] for name in inner.operands[:2])
+                flops = 2 * math.sqrt(math.prod(next(_arrays(matrix.shape))[1] for matrix in matrices))
+                seconds += count * flops / self._product_rate
+            seconds += count * self._kernel_seconds * inner.is_attention
+        return seconds
+
+
+def _transfer(instruction: _Instruction, computation: _Computation, mesh_shape: Mapping[str, int]) -> Transfer | None:
+    kind = instruction.opcode.removesuffix("-start")
+    if kind not in KINDS:
+        return None
+    members = np.unravel_index(_members(instruction.attributes), tuple(mesh_shape.values()))
+    axes = tuple(axis for axis, places in zip(mesh_shape, members, strict=True) if np.ptp(places))
+    size = sum(_bytes(computation[operand].shape) for operand in instruction.operands)
+    sent = bytes_sent(kind, size, math.prod(mesh_shape[axis] for axis in axes))
+    return Transfer(kind, axes, count=1, sent=sent, overlapped=False, exposed=1) if axes else None
 
 
 def _arrays(shape: str) -> Iterator[tuple[int, int]]:

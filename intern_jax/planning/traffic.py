@@ -22,7 +22,8 @@ class Transfer:
     axes: tuple[str, ...]
     count: float
     sent: float  # bytes, by one GPU in all of them
-    cover: float  # FLOPs that run beside each
+    overlapped: bool  # whether a matrix product or an attention kernel runs before it is awaited
+    exposed: float  # how long computation waits for it, as a share of its own time
 
     @property
     def purpose(self) -> str:
@@ -37,13 +38,13 @@ def bytes_sent(kind: str, operand_bytes: float, devices: int) -> float:
 
 
 def least_transfers(job: Job) -> list[Transfer]:
-    """Those that can be hidden get an infinite `cover`: a forecast, for ranking layouts before any is compiled."""
+    """What they say of overlap is a forecast, for ranking layouts before any is compiled."""
     transfers = []
     for kind, names, count, size, hidden in (*_weights(job), *_activations(job)):
         axes = tuple(axis for axis, devices in job.mesh_shape.items() if axis in names and devices > 1)
         if axes and count:
             sent = count * bytes_sent(kind, size, math.prod(job.mesh_shape[axis] for axis in axes))
-            transfers.append(Transfer(kind, axes, count, sent, math.inf if hidden else 0))
+            transfers.append(Transfer(kind, axes, count, sent, overlapped=hidden, exposed=not hidden))
     return transfers
 
 
@@ -84,6 +85,6 @@ def _activations(job: Job) -> Iterator[_Need]:
     yield SCATTER, (PIPELINE,), micro_batches, hidden_state, False
     yield GATHER, (PIPELINE,), micro_batches, hidden_state / layout.pipeline, False
     # Layers go to their interleaved places, and their gradients come back.
-    chunk = job.layer_parameters * job.own_layers / (job.shards * layout.pipeline_repeats)
+    kind = PERMUTE if layout.pipeline_repeats % layout.pipeline else ALL_TO_ALL
     for item_bytes in (job.item_bytes, 4) * (layout.pipeline_repeats > 1):
-        yield PERMUTE, (PIPELINE,), layout.pipeline_repeats, item_bytes * chunk, False
+        yield kind, (PIPELINE,), 1, item_bytes * job.layer_parameters * job.own_layers / job.shards, False
