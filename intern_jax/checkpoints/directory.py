@@ -48,7 +48,8 @@ class CheckpointDirectory:
             write_whole(self.owner_file, json.dumps({"workdir": self._owner}) + "\n")
             self.refuse_if_foreign()
         except OSError as error:
-            raise UserError(f"cannot write to {self.path} ({error.strerror}): check checkpoint.directory") from None
+            cause = error.strerror or repr(error)
+            raise UserError(f"cannot write to {self.path} ({cause}): check checkpoint.directory") from None
         except UserError:
             self.owner_file.unlink()
             raise

@@ -128,7 +128,8 @@ class CheckpointManager:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             full = _FULL_DISK.search(str(error))
-            cause = full[0] if full else str(error).partition("\n")[0][:200]
+            # TensorStore puts the root cause last, and details in brackets after it.
+            cause = full[0] if full else re.split(r"\n| \[", str(error))[0][-200:]
             if is_first_host() and step not in saved.complete_steps(self.directory):
                 with contextlib.suppress(OSError):
                     self._steps.remove(step)  # It holds the room that reporting and restarting need.

@@ -50,7 +50,7 @@ def checksums(state: Any) -> Any:
 
 def file_checks(folder: epath.Path) -> dict[str, str]:
     """For each file that Orbax wrote, its hash or, if it is large, its size."""
-    files = [parent / name for parent, _, names in (folder / ARRAYS).walk() for name in names]
+    files = _files_in(folder / ARRAYS)
     return dict(zip((str(file.relative_to(folder)) for file in files), _file_checks(files), strict=True))
 
 
@@ -113,6 +113,11 @@ def step_numbers(directory: epath.Path) -> list[int]:
 
 def complete_steps(directory: epath.Path) -> list[int]:
     return [step for step in step_numbers(directory) if (directory / str(step) / RECORD).exists()]
+
+
+def _files_in(path: epath.Path) -> list[epath.Path]:
+    """`walk` would drop the gs:// from its paths."""
+    return [file for part in path.iterdir() for file in _files_in(part)] if path.is_dir() else [path]
 
 
 def _file_checks(files: list[epath.Path]) -> list[str]:

@@ -39,6 +39,7 @@ def test_two_hosts_stop_together_and_get_over_a_killed_and_a_frozen_one(lab):
     [
         *(one_host.stops, one_host.damage, one_host.bad_steps),
         *(many_hosts.same_curve, many_hosts.elastic, many_hosts.slow_and_frozen_while_unwatched),
+        many_hosts.errors_on_two_hosts,
     ],
 )
 def test_larger_scenario(lab, scenario):

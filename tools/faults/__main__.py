@@ -16,7 +16,7 @@ SCENARIOS = {
     for scenario in (
         *(one_host.kills, one_host.stops, one_host.damage, one_host.file_size_limit, one_host.full_disk),
         *(one_host.bad_steps, many_hosts.same_curve, many_hosts.dead_hosts),
-        *(many_hosts.slow_and_frozen_while_unwatched, many_hosts.elastic),
+        *(many_hosts.slow_and_frozen_while_unwatched, many_hosts.errors_on_two_hosts, many_hosts.elastic),
     )
 }
 

@@ -9,11 +9,16 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from etils import epath
 
-from intern_jax.__main__ import main
+from intern_jax import __main__ as command
+from intern_jax.checkpoints.manager import CheckpointManager
+from intern_jax.checkpoints.workdir import Workdir
 from intern_jax.data.batch import Batch
-from intern_jax.data.pretraining import Rows
+from intern_jax.data.rows import Rows
+from intern_jax.training.phase import NextTokenPhase
 from tools.faults.lab import VOCABULARY
 
 
@@ -24,14 +29,12 @@ def inject(
     file_size_limit: int = 0,
     freeze_when_saving: Sequence[int] = (),
     slow_compiler: Sequence[float] = (),
+    slow_to_fail: Sequence[float] = (),
+    own_disks: str = "",
 ) -> None:
-    """Rows are [start, stop) ranges. The last two name a host, and then a step or some seconds."""
-    import jax
-
-    from intern_jax.checkpoints.manager import CheckpointManager
-    from intern_jax.training.phase import NextTokenPhase
-
+    """Rows are [start, stop) ranges. The other pairs name a host, and then a step or some seconds."""
     take, save, compile_phase = Rows.take, CheckpointManager.save, NextTokenPhase.compile
+    failed = command._failed
 
     def tampered_take(rows: Rows, indices: np.ndarray) -> Batch:
         if rows_log:
@@ -55,9 +58,17 @@ def inject(
             time.sleep(slow_compiler[1])
         compile_phase(phase)
 
+    def tampered_failed(status: int) -> int:
+        if slow_to_fail and slow_to_fail[0] == jax.process_index():
+            time.sleep(slow_to_fail[1])
+        return failed(status)
+
+    command._failed = tampered_failed
+    if own_disks:
+        Workdir.checkpoints = lambda *_: epath.Path(f"{own_disks}{jax.process_index()}")
     Rows.take, CheckpointManager.save, NextTokenPhase.compile = tampered_take, tampered_save, tampered_compile
 
 
 if __name__ == "__main__":
     inject(**json.loads(sys.argv[1]))
-    sys.exit(main(sys.argv[2:]))
+    sys.exit(command.main(sys.argv[2:]))

@@ -77,7 +77,23 @@ def slow_and_frozen_while_unwatched(lab: Lab) -> str:
     return "; ".join(seen)
 
 
-def phased(lab: Lab) -> dict[str, Any]:
+def errors_on_two_hosts(lab: Lab) -> str:
+    """Damage that only the second host reads; a mistake that one host meets late; a folder that is not shared."""
+    run = lab.run("wide", {"steps": 4, "checkpoint.every": 2, "model.mlp_width": 4096}).finish(hosts=2)
+    largest = max((run.checkpoints / "4/state/ocdbt.process_1/d").iterdir(), key=lambda path: path.stat().st_size)
+    assert largest.stat().st_size > 2**20  # or the first host would hash it
+    largest.write_bytes(bytes(largest.stat().st_size))
+    assert len(run.finish(hosts=2).events("damaged_checkpoint")) == 1
+
+    hosts = run.start({"data.train": lab.folder / "missing.bin"}, hosts=2, faults={"slow_to_fail": [1, 3]})
+    assert all(host.status() == 1 and "missing.bin" in host.output for host in hosts), hosts[1].output
+
+    hosts = lab.run("apart", {"steps": 4}).start(hosts=2, faults={"own_disks": str(lab.folder / "disk")})
+    assert all(host.status() == 1 and "not every host sees" in host.output for host in hosts), hosts[0].output
+    return "one host's damage is set aside; a mistake ends all with status 1; disks that are not shared are refused"
+
+
+def _phased(lab: Lab) -> dict[str, Any]:
     """Two phases that differ in everything a phase can change."""
     sources = {name: write_counting(lab.folder / f"{name}.bin", stride) for name, stride in (("a", 1), ("b", 3))}
     later = {"start": 100, "seq_len": 32, "batch_size": 4, "model": {"rope": {"base": 500}}}
@@ -88,7 +104,7 @@ def phased(lab: Lab) -> dict[str, Any]:
 
 def elastic(lab: Lab) -> str:
     """Stopped in each phase, and resumed on another number of hosts and another mesh."""
-    settings = phased(lab)
+    settings = _phased(lab)
     reference, run = lab.run("fixed", settings).finish(), lab.run("elastic", settings)
     legs = (
         (10, 2, 1, {"mesh.zero": 3}),
