@@ -47,7 +47,7 @@ def export_model(
         host = Mesh.build(MeshConfig(), config.workload(), jax.local_devices(backend="cpu")[:1])
         weights = model.weights(host, jnp.dtype(dtype))
         if not config.tie_embeddings:
-            head = weights.get("output", weights["tok_embeddings"])
+            head = weights["tok_embeddings" if model.config.tie_embeddings else "output"]
             weights["output"] = unit_rows(head) if config.normalize_head else head
         _write_shards(folder, _tensors(weights, config, layout))
 

@@ -67,11 +67,11 @@ class HuggingFaceModel:
     def weights(self, mesh: Mesh, dtype: DTypeLike) -> Weights:
         def load(path: Any, spec: WeightSpec) -> jax.Array:
             sharding = mesh.sharding(spec.axes)
-            indices = set(sharding.addressable_devices_indices_map(spec.shape).values())
-            shards = {index: np.empty(sharding.shard_shape(spec.shape), dtype) for index in indices}
+            indices: set[Any] = set(sharding.addressable_devices_indices_map(spec.shape).values())
             if spec.axes[0] != "layers":
                 tensor = self._read(path[-1].key, 0)
                 return jax.make_array_from_callback(spec.shape, sharding, lambda index: tensor[index].astype(dtype))
+            shards = {index: np.empty(sharding.shard_shape(spec.shape), dtype) for index in indices}
             layers = {index: range(spec.shape[0])[index[0]] for index in indices}
             for layer in set().union(*layers.values()):
                 tensor = self._read(path[-1].key, layer)
@@ -89,7 +89,7 @@ class HuggingFaceModel:
     @functools.cached_property
     def _tensors(self) -> dict[str, _Tensor]:
         """Checked against the config, so that no reading starts on a checkpoint that does not fit."""
-        found = {}
+        found: dict[str, _Tensor] = {}
         for file in _weight_files(self._source):
             found |= _safetensors(file) if file.suffix == ".safetensors" else _pickled_tensors(file)
         tensors = {}

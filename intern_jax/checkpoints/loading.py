@@ -54,7 +54,7 @@ class TrainedModel:
         adapters = adapters and self._read({"layers": {"lora": adapters}})["layers"]["lora"]
 
         # One at a time, so that the whole model never exists in float32 on its way to a narrower type.
-        def load(path: Any, abstract: jax.ShapeDtypeStruct) -> jax.Array:
+        def load(path: Any, abstract: Any) -> jax.Array:
             nest = functools.reduce(lambda inner, key: {key.key: inner}, reversed(path), abstract)
             (weight,) = jax.tree.leaves(self._read(nest))
             if pair := adapters.get(path[-1].key):

@@ -84,4 +84,4 @@ def initial_weights(config: ModelConfig, mesh: Mesh, seed: int) -> Weights:
         keys = jax.random.split(jax.random.key(seed), len(specs))
         return [spec.initial(key) for spec, key in zip(specs, keys, strict=True)]
 
-    return tree.unflatten(jax.jit(initial, out_shardings=[mesh.sharding(spec.axes) for spec in specs])(seed))
+    return jax.tree.unflatten(tree, jax.jit(initial, out_shardings=[mesh.sharding(spec.axes) for spec in specs])(seed))

@@ -124,7 +124,7 @@ def _model(config: TrainConfig, pretrained: StoredModel | None, tokenizer: Token
     if model.lora.rank and not pretrained:
         raise UserError("model.lora adapts a trained model: name one in init_from")
     if tokenizer:
-        refuse_larger_tokenizer(tokenizer, config.tokenizer or config.data.train, model)
+        refuse_larger_tokenizer(tokenizer, config.tokenizer or str(config.data.train), model)
     return model
 
 
