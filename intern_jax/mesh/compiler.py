@@ -22,6 +22,8 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
         # With the default of 1, a collective that the scheduler thinks slow leaves the others nothing to hide behind.
         # They still take turns on one stream.
         "xla_gpu_experimental_parallel_collective_overlap_limit": 8,
+        # Otherwise each starts just in time by the scheduler's guess, which ignores the others in the queue.
+        "xla_gpu_experimental_collective_start_as_early_as_possible": True,
         # A layer's weights travel as one message.
         "xla_gpu_all_gather_combine_threshold_bytes": _LAYER_BYTES,
         "xla_gpu_reduce_scatter_combine_threshold_bytes": _LAYER_BYTES,

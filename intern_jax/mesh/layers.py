@@ -37,12 +37,13 @@ def run_layers(
             x = apply_layer(x, stack, first + i, context)
         return x
 
+    def apply_fetched(x: Array, arrays: list[Array], context: Any) -> Array:
+        return apply_layer(x, jax.tree.unflatten(tree, arrays), None, context)
+
     if layout.pipeline > 1:
         return run_pipeline(run_chunk, x, context, layers, layout)
     if scan and any(weight.each_use.scatter or weight.each_use.total for weight in weights):
-        return _overlapped(
-            lambda x, arrays, rows: apply_layer(x, tree.unflatten(arrays), None, rows), x, weights, context
-        )
+        return _overlapped(apply_fetched, x, weights, context)
     return run_chunk(x, 0, layers, context)
 
 

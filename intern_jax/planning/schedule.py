@@ -146,5 +146,5 @@ def _members(attributes: str) -> tuple[int, ...]:
     if meshed := re.search(r"replica_groups=mesh\[([^\]]*)\] \{([\w', ]*)\}", attributes):
         sizes = {name: int(size) for name, size in re.findall(r"('\w+')=(\d+)", meshed[1])}
         devices = np.arange(math.prod(sizes.values())).reshape(*sizes.values())
-        return tuple(devices[tuple(slice(None) if name in meshed[2] else 0 for name in sizes)].flat)
+        return tuple(devices[tuple(slice(None) if name in meshed[2] else 0 for name in sizes)].ravel().tolist())
     raise ValueError(f"cannot read the groups of a collective: {attributes[:200]}")

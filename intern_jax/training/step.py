@@ -91,10 +91,11 @@ class Trainer:
         working, tree = jax.tree.flatten(trainable(everything), is_leaf=is_working)
 
         def loss(sinks: list[Array], rows: Any) -> tuple[Array, Sums]:
-            trained = tree.unflatten(map(WorkingWeight.with_sink, working, sinks))
+            trained = jax.tree.unflatten(tree, map(WorkingWeight.with_sink, working, sinks))
             model = self.model.with_weights(with_trainable(everything, trained))
             terms, statistics = self.objective.terms(model, rows)
-            share = sum(term / jnp.where(totals[name] > 0, totals[name], 1) for name, term in terms.items())
+            shares = (term / jnp.where(totals[name] > 0, totals[name], 1) for name, term in terms.items())
+            share = functools.reduce(jnp.add, shares)
             return share, statistics | {"loss": share}
 
         # Each layer's gradient is added in place, so a micro-batch's whole gradient never exists.
@@ -103,12 +104,12 @@ class Trainer:
 
         def accumulate(rows: Any) -> Sums:
             _, backward, statistics = jax.vjp(functools.partial(loss, rows=rows), sinks, has_aux=True)
-            backward.with_refs(accumulators)(jnp.float32(1))
+            backward.with_refs(accumulators)(jnp.float32(1))  # type: ignore[attr-defined]
             return statistics
 
         statistics = _summed(accumulate, groups, _used(group_weights) if self.skips_empty else _count(groups))
         gradients = [w.stored_gradient(jax.ref.freeze(ref), mesh) for w, ref in zip(working, accumulators, strict=True)]
-        return tree.unflatten(gradients), statistics
+        return jax.tree.unflatten(tree, gradients), statistics
 
     def _device_statistics(self, stored: Weights, batch: Any) -> Sums:
         model, groups = self.model.with_weights(self.model.working_weights(stored)), self._grouped(batch)
@@ -134,7 +135,7 @@ def _count(groups: Any) -> int:
 
 def _used(group_weights: Sums) -> Array:
     """How many groups there are, less those at the end that have no weight on any device."""
-    weight = sum(group_weights.values())
+    weight = functools.reduce(jnp.add, group_weights.values())
     return lax.pmax(jnp.max(jnp.where(weight > 0, jnp.arange(len(weight)) + 1, 0)), in_use(*AXES))
 
 

@@ -23,7 +23,7 @@ def _split(tokens: int, remat: str = "elementwise", **mesh: int) -> dict[str, An
     return {"micro_batch_tokens": tokens, "remat": remat, "mesh": {"zero": 3} | mesh}
 
 
-# The changes are those that `plan --search` found.
+# The changes give the layout that `plan --search` ranks first before it compiles any.
 CASES = {
     "7B, 4K, 8 GPUs": Case("7b", 8),
     "7B, 4K, 128 GPUs": Case("7b", 128, changes=_split(16_384)),

@@ -9,6 +9,7 @@ Run it on one host, or once in a Slurm allocation, from a checkout that every no
 
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -29,10 +30,10 @@ _TOY |= {"model.vocab_size": 256, "batch_size": 4}
 
 def run(toy: bool) -> Iterator[Result]:
     if toy:
-        points = [(1, 32, {}), (2, 32, {}), (2, 64, {"batch_size": 2, "mesh.sequence": 2})]
+        points = [(1, 32, {}), (2, 64, {"batch_size": 2, "mesh.sequence": 2})]
         for devices, seq_len, changes in points:
             flags = _flags(_TOY | {"seq_len": seq_len} | changes)
-            yield from _measure("toy", devices, seq_len, [], [*flags, f"--cpu_devices={devices}"])
+            yield from _measure("a toy", devices, seq_len, [], [*flags, f"--cpu_devices={devices}"])
         return
     per_node = run_trial("tools.bench.scaling:count_gpus", limit=300).get("gpus", 0)
     per_node = int(os.environ.get("SLURM_GPUS_PER_NODE", str(per_node)).rpartition(":")[2])
@@ -41,11 +42,11 @@ def run(toy: bool) -> Iterator[Result]:
         yield Result("scaling", "intern_jax", None, "% MFU", "needs GPUs")
         return
     # The 7B model's state alone fills two GPUs.
-    size, fewest = ("7b", 8) if most >= 8 else ("1_8b", 1)
+    size, fewest = ("7B", 8) if most >= 8 else ("1.8B", 1)
     counts = [2**power for power in range(most.bit_length()) if 2**power >= fewest]
     for gpus, seq_len in [(count, _LENGTHS[0]) for count in counts] + [(counts[-1], length) for length in _LENGTHS[1:]]:
         # With only a few steps, the recipe's later phases never start.
-        flags = [f"--config={ROOT}/configs/internlm2_{size}.py"]
+        flags = [f"--config={ROOT}/configs/internlm2_{size.lower().replace('.', '_')}.py"]
         flags += _flags({"seq_len": seq_len, "batch_size": _BATCH_TOKENS // seq_len})
         plan = [sys.executable, "-m", "intern_jax", "plan", "--search", "--top=1", f"--gpus={gpus}", *flags]
         found = subprocess.run(plan, capture_output=True, text=True, check=False)
@@ -62,18 +63,6 @@ def count_gpus() -> dict[str, int]:
     return {"gpus": sum(device.platform == "gpu" for device in jax.local_devices())}
 
 
-def write_tokens(folder: str, seq_len: int) -> dict[str, Any]:
-    import numpy as np
-
-    from intern_jax.data.store import Documents, write_store
-
-    # One document, so no row holds a boundary. Speed does not depend on the ids.
-    tokens = np.random.default_rng(0).integers(3, 256, 64 * seq_len + 1)
-    Path(folder).mkdir()
-    write_store(Path(folder), [Documents(tokens, np.array([len(tokens)]), ["generated"])], dtype="<i4", tokenizer=None)
-    return {}
-
-
 def _launcher(gpus: int, per_node: int) -> list[str]:
     if "SLURM_JOB_ID" in os.environ:
         nodes = -(-gpus // per_node)
@@ -86,13 +75,13 @@ def _measure(size: str, devices: int, seq_len: int, launcher: list[str], flags: 
     work = _work(size, devices, seq_len)
     # In the checkout, because other nodes cannot see this one's temporary folder.
     with tempfile.TemporaryDirectory(prefix=".scaling-", dir=ROOT) as scratch:
-        store, workdir = Path(scratch, "tokens"), Path(scratch, "run")
-        error = run_trial("tools.bench.scaling:write_tokens", limit=300, folder=str(store), seq_len=seq_len).get(
-            "error"
-        )
-        settings = {"data.train": store, "tokenizer": "", "steps": _WARM_UP + _TIMED, "log_every": 1}
-        command = [*launcher, sys.executable, "-m", "intern_jax.train", f"--workdir={workdir}", *flags]
-        error = error or _train([*command, *_flags(settings | {"validation.rows": 0, "data.hold_out": 0})])
+        data, workdir = Path(scratch, "tokens.bin"), Path(scratch, "run")
+        # One document, so no row holds a boundary. Speed does not depend on the ids.
+        data.write_text(json.dumps({"tokens": list(random.Random(0).randbytes(min(2048 * seq_len, 2**23)))}))
+        settings = {"data.train": data, "data.hold_out": 0, "tokenizer": "", "validation.rows": 0}
+        settings |= {"steps": _WARM_UP + _TIMED, "log_every": 1}
+        command = [*launcher, sys.executable, "-m", "intern_jax.train", f"--workdir={workdir}"]
+        error = _train([*command, *flags, *_flags(settings)], cache=Path(scratch, "cache"))
         if error:
             yield Result(work, "intern_jax", None, "tokens/s", error)
             return
@@ -104,17 +93,20 @@ def _measure(size: str, devices: int, seq_len: int, launcher: list[str], flags: 
         yield Result(work, "intern_jax", 100 * statistics.median(line["mfu"] for line in timed), "% MFU", note)
 
 
-def _train(command: list[str]) -> str:
+def _train(command: list[str], cache: Path) -> str:
     """Why it failed, or nothing."""
+    environment = os.environ | {"INTERN_JAX_CACHE": str(cache)}
     try:
-        finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=_LIMIT, check=False)
+        finished = subprocess.run(
+            command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=_LIMIT, check=False
+        )
     except subprocess.TimeoutExpired:
         return f"no answer in {_LIMIT} s"
     return f"exit status {finished.returncode}: {_last_line(finished.stderr)}" if finished.returncode else ""
 
 
 def _work(size: str, devices: int, seq_len: int) -> str:
-    return f"train {size.upper().replace('_', '.')}, rows of {seq_len:,}, {devices:,} device{'s' * (devices > 1)}"
+    return f"train {size}, rows of {seq_len:,}, {devices:,} device{'s' * (devices > 1)}"
 
 
 def _flags(settings: dict[str, Any]) -> list[str]:
