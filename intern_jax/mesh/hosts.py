@@ -145,12 +145,14 @@ def wait_for_all_hosts() -> None:
 def read_own_rows[Rows](take: Callable[[np.ndarray], Rows], indices: np.ndarray, sharding: NamedSharding) -> Rows:
     """The global batch for `indices` [micro-batches, rows], of which this host reads only its devices' rows."""
     columns = np.arange(indices.shape[1])
-    needed = np.unique(
-        [columns[index[1]] for index in sharding.addressable_devices_indices_map(indices.shape).values()]
-    )
 
-    def spread(part: np.ndarray) -> jax.Array:
+    def columns_at(index: Any) -> np.ndarray:
+        return columns[index[1]]
+
+    needed = np.unique([columns_at(at) for at in sharding.addressable_devices_indices_map(indices.shape).values()])
+
+    def spread(part: Any) -> jax.Array:
         shape = (*indices.shape, *part.shape[2:])
-        return jax.make_array_from_callback(shape, sharding, lambda at: part[:, needed.searchsorted(columns[at[1]])])
+        return jax.make_array_from_callback(shape, sharding, lambda at: part[:, needed.searchsorted(columns_at(at))])
 
     return jax.tree.map(spread, take(indices[:, needed]))

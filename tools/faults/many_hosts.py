@@ -106,13 +106,9 @@ def elastic(lab: Lab) -> str:
     """Stopped in each phase, and resumed on another number of hosts and another mesh."""
     settings = _phased(lab)
     reference, run = lab.run("fixed", settings).finish(), lab.run("elastic", settings)
-    legs = (
-        (10, 2, 1, {"mesh.zero": 3}),
-        (110, 2, 2, {"mesh.tensor": 2, "phases.long.mesh": {"tensor": 1, "sequence": 2}}),
-    )
-    for step, count, devices, mesh in legs:
-        later = {"phases": {"long": settings["phases"]["long"] | {"mesh": mesh.pop("phases.long.mesh", {})}}}
-        hosts = run.start(mesh | later, hosts=count, devices=devices)
+    long = settings["phases"]["long"] | {"mesh": {"tensor": 1, "sequence": 2}}
+    for step, devices, meshes in ((10, 1, {"mesh.zero": 3}), (110, 2, {"mesh.tensor": 2, "phases": {"long": long}})):
+        hosts = run.start(meshes, hosts=2, devices=devices)
         hosts[0].wait_for_step(step)
         (run.path / "STOP").touch()
         for host in hosts:
