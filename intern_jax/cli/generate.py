@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--field", help="the field or column with the text (default: prompt, or else text)")
     parser.add_argument("--chat", action="store_true", help="answer each text as a user's turn")
     parser.add_argument("--log_probabilities", action="store_true", help="write these too, with the token ids")
-    parser.add_argument("--slots", type=int, help="replies at once on each copy of the model (default: 256; CPU: 32)")
+    parser.add_argument("--slots", type=int, help="replies at once on each copy of the model (default: 256; CPU: 64)")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -49,7 +49,7 @@ class Batcher:
         self._decoder, self._sampling, self._filter, self._stops = decoder, sampling, filter, stops
         self._own_slots, self._cache = slots, empty_cache(decoder, slots * layout.data, capacity)
         # The least that keeps matrix products at full speed: a larger chunk would more often be part empty.
-        self._chunk = math.lcm(128 if decoder.mesh.device.platform == "cpu" else 1024, layout.tensor)
+        self._chunk = 128 if decoder.mesh.device.platform == "cpu" else 1024
         self._free = deque(replica * slots + slot for slot in range(slots) for replica in range(layout.data))
         self._reading: list[deque[Job]] = [deque() for _ in range(layout.data)]
         self._writing: list[Job] = []

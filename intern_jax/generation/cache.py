@@ -1,4 +1,4 @@
-"""The KV cache, and attention over it with the model's own back end. All but `empty_cache` is one device's view."""
+"""The KV cache, and attention over it. All but `empty_cache` is one device's view."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ from intern_jax.kernels.attention import passes
 from intern_jax.kernels.reference import MASKED
 
 CACHE_AXES = ("rows", "kv_groups")
-PAGE = 128  # A cache's capacity is a multiple of this.
+LEAST_CAPACITY = 128  # The Hopper kernel would copy a cache that is not a multiple of its tile.
+_PAGE = 64
 
 # A layer's keys and values. Each group's positions lie together, so attention reads them where they are.
 type Stored = tuple[Float[Array, "slots groups capacity size"], ...]
@@ -55,10 +56,10 @@ class Slots(NamedTuple):
         live = self.remaining > 0
         stored = _write(stored, new, jnp.where(live, jnp.arange(len(live)), -1), self.positions)
         lengths = jnp.where(live, self.positions + 1, 0)
-        # Alone, that back end would read every slot as far as the longest.
+        # That back end's tiles span the batch, so it would read every slot as far as the longest.
         if backend == "xla":
-            return _attend_pages(backend, query, stored, lengths), stored
-        return _attend_prefixes(backend, query, stored, lengths)[0], stored
+            return _attend_pages(query, stored, lengths), stored
+        return _attend_in_place(backend, query, stored, lengths), stored
 
 
 def empty_cache(decoder: Decoder, slots: int, capacity: int) -> Cache:
@@ -75,36 +76,37 @@ def _write(stored: Stored, new: Stored, slots: Int[Array, " tokens"], positions:
     )
 
 
-def _attend_prefixes(
-    backend: str, query: Queries, stored: Stored, lengths: Int[Array, " tokens"]
-) -> tuple[Queries, Float[Array, "tokens groups queries"]]:
+def _attend_in_place(backend: str, query: Queries, stored: Stored, lengths: Int[Array, " slots"]) -> Queries:
     """A group's query heads pose as consecutive queries after the last key, so its keys are read once for them all."""
     count, groups, queries, size = query.shape
     capacity = stored[0].shape[2]
     visible_until = jnp.where(jnp.arange(capacity) < jnp.repeat(lengths, groups)[:, None], capacity + queries, 0)
     rows = (x.reshape(count * groups, -1, 1, size) for x in (query, *stored))
-    mixed, lse = passes(backend)[0](*rows, visible_until, capacity, 0)
-    return mixed.reshape(query.shape), lse.reshape(query.shape[:3])
+    return passes(backend)[0](*rows, visible_until, capacity, 0)[0].reshape(query.shape)
 
 
-def _attend_pages(backend: str, query: Queries, stored: Stored, lengths: Int[Array, " slots"]) -> Queries:
-    """Numbers the pages in use, of all slots, and works through them a few at a time."""
+def _attend_pages(query: Queries, stored: Stored, lengths: Int[Array, " slots"]) -> Queries:
+    """Numbers the pages in use, of all slots, and folds them into a running softmax a few at a time."""
     count, groups, _, size = query.shape
-    ends = jnp.cumsum(pages := -(-lengths // PAGE))
-    at_once = max(1, count // 4)
+    ends = jnp.cumsum(pages := -(-lengths // _PAGE))
+    at_once = max(2, count // 4)
 
     def visit(step: Array, so_far: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        numbers = step * at_once + jnp.arange(at_once)
-        slots = (numbers[:, None] >= ends[:-1]).sum(1)
+        numbers = jnp.minimum(wanted := step * at_once + jnp.arange(at_once), ends[-1] - 1)
+        slots = (numbers[:, None] >= ends).sum(1)
         page = numbers - (ends - pages)[slots]
-        read = tuple(x.reshape(count, groups, -1, PAGE, size).at[slots, :, page].get(mode="clip") for x in stored)
-        mixed, lse = _attend_prefixes(backend, query[slots], read, lengths[slots] - page * PAGE)
-        weighted, total, peak = so_far
-        new_peak = peak.at[slots].max(lse)
-        decay, weights = jnp.exp(peak - new_peak), jnp.exp(lse - new_peak[slots])
-        weighted = (weighted * decay[..., None]).at[slots].add(mixed * weights[..., None])
-        return weighted, (total * decay).at[slots].add(weights), new_peak
+        key, value = (x.reshape(count, groups, -1, _PAGE, size)[slots, :, page] for x in stored)
+        used = jnp.where(wanted == numbers, lengths[slots] - page * _PAGE, 0)
+        scores = jnp.einsum("pgqd,pgkd->pgqk", query[slots], key, preferred_element_type=jnp.float32) * size**-0.5
+        scores = jnp.where(jnp.arange(_PAGE) < used[:, None, None, None], scores, -jnp.inf)
 
-    start = jnp.zeros(query.shape), jnp.zeros(query.shape[:3]), jnp.full(query.shape[:3], MASKED, jnp.float32)
+        weighted, total, peak = so_far
+        new_peak = peak.at[slots].max(scores.max(3, keepdims=True))
+        decay, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak[slots])
+        weighted = (weighted * decay).at[slots].add(weights @ value.astype(jnp.float32))
+        return weighted, (total * decay).at[slots].add(weights.sum(3, keepdims=True)), new_peak
+
+    nothing = jnp.zeros((*query.shape[:3], 1))
+    start = jnp.zeros(query.shape), nothing, nothing + MASKED
     weighted, total, _ = lax.fori_loop(0, -(-ends[-1] // at_once), visit, start)
-    return (weighted / jnp.maximum(total, 1)[..., None]).astype(query.dtype)
+    return (weighted / jnp.maximum(total, 1)).astype(query.dtype)

@@ -29,7 +29,7 @@ class Decoder:
 
     def partition_specs(self) -> "Decoder":
         ends = weight_specs(self.config)
-        layer = {name: self.mesh.spec(spec.axes[1:]) for name, spec in ends.pop("layers").items()}
+        layer = jax.tree.map(lambda spec: self.mesh.spec(spec.axes[1:]), ends.pop("layers"))
         ends = {name: self.mesh.spec(spec.axes) for name, spec in ends.items()}
         return dataclasses.replace(self, ends=ends, layers=[layer] * self.config.layers)
 
@@ -57,13 +57,15 @@ def prepare(model: InternLM2, consume: bool = False) -> Decoder:
     def dtype(spec: WeightSpec) -> str:
         return "float32" if spec.kind == "norm" else model.compute.dtype
 
-    unstacked = {}
-    for name, spec in specs.pop("layers").items():
-        unstacked[name] = _unstack(weights["layers"][name], dtype(spec), mesh.sharding(spec.axes[1:]))
+    def unstack(spec: WeightSpec, stack: Array) -> list[Array]:
+        arrays = _unstack(stack, dtype(spec), mesh.sharding(spec.axes[1:]))
         if consume:
-            jax.block_until_ready(unstacked[name])
-            weights["layers"][name].delete()
-    layers = [{name: arrays[index] for name, arrays in unstacked.items()} for index in range(config.layers)]
+            jax.block_until_ready(arrays)
+            stack.delete()
+        return arrays
+
+    stacked = specs.pop("layers")
+    layers = jax.tree.transpose(jax.tree.structure(stacked), None, jax.tree.map(unstack, stacked, weights["layers"]))
     ends = {name: jax.device_put(weights[name].astype(dtype(s)), mesh.sharding(s.axes)) for name, s in specs.items()}
     if model.config.normalize_head:
         ends["output"] = unit_rows(ends["output"])

@@ -11,7 +11,7 @@ from jax import numpy as jnp
 
 from intern_jax.errors import UserError
 from intern_jax.generation.batching import Batcher, Job, Reply
-from intern_jax.generation.cache import PAGE
+from intern_jax.generation.cache import LEAST_CAPACITY
 from intern_jax.generation.decoder import Decoder, decoder_for
 from intern_jax.generation.sampling import Sampling
 from intern_jax.generation.steps import MOST_STEPS
@@ -21,6 +21,7 @@ from intern_jax.model.internlm2 import InternLM2, Vocabulary
 type Prompt = Sequence[int] | np.ndarray
 
 _STREAM_STEPS = 4
+_LONG = 16_384  # Capacities double up to here, and then grow by this much.
 
 
 def generate(
@@ -55,11 +56,10 @@ def _growing(
     stop_ids = vocabulary.stop_ids if sampling.stop_ids is None else sampling.stop_ids
     stops = np.isin(np.arange(rows), _checked_ids(stop_ids, rows, "stop_ids"))
     jobs = list(_jobs(prompts, sampling.seed, rows))
-    decoder = decoder_for(model)
+    decoder, filter = decoder_for(model), sampling.filter(vocabulary.size)
     for (count, capacity), group in _by_cache_shape(decoder, jobs, sampling.max_new_tokens, slots):
-        yield from Batcher(decoder, sampling, sampling.filter(vocabulary.size), stops, count, capacity).run(
-            group, round_steps
-        )
+        # Unnamed, so that its cache is freed before the next is made.
+        yield from Batcher(decoder, sampling, filter, stops, count, capacity).run(group, round_steps)
 
 
 def _vocabulary(model: InternLM2, sampling: Sampling) -> Vocabulary:
@@ -94,31 +94,29 @@ def _checked_ids(ids: Any, vocab_size: int, name: str) -> np.ndarray:
 def _by_cache_shape(
     decoder: Decoder, jobs: list[Job], new_tokens: int, slots: int | None
 ) -> list[tuple[tuple[int, int], list[Job]]]:
-    """Slots on a replica and their capacity, rounded to powers of two so that few shapes are ever compiled.
+    """Slots on a replica and their capacity, rounded so that few shapes are ever compiled.
 
     Prompts so long that memory holds fewer of them run apart, and do not cost the others their slots.
     """
-    layout, room = decoder.mesh.layout, on_first_host(lambda: _room(decoder))
-    wanted = slots or (32 if decoder.mesh.device.platform == "cpu" else 256)
+    replicas, room = decoder.mesh.layout.data, on_first_host(lambda: _room(decoder))
+    wanted = slots or (64 if decoder.mesh.device.platform == "cpu" else 256)
 
     def capacity(job: Job) -> int:
-        return max(PAGE, _power_of_two(len(job.prompt) + new_tokens - 1))
+        needed = len(job.prompt) + new_tokens - 1
+        return min(max(LEAST_CAPACITY, _power_of_two(needed)), needed + -needed % _LONG)
 
     groups = defaultdict(list)
     for job in jobs:
-        fitting = room // (capacity(job) * layout.tensor)
-        if not fitting:
+        if capacity(job) > room:
             raise UserError(
                 f"prompt {job.reply.index + 1} has {len(job.prompt):,} tokens and max_new_tokens is {new_tokens:,}, "
-                f"but memory holds a cache of {_power_of_two(room // layout.tensor + 1) // 2:,}: shorten either"
+                f"which takes a cache of {capacity(job):,}, but memory holds {room:,}: shorten either"
             )
-        groups[min(wanted, _power_of_two(fitting + 1) // 2 * layout.tensor)].append(job)
-    shapes = []
-    for most, group in groups.items():
-        count = min(most, _power_of_two(-(-len(group) // layout.data)))
-        # Between products, the tensor axis splits the slots.
-        shapes.append(((count + -count % layout.tensor, max(map(capacity, group))), group))
-    return shapes
+        groups[min(wanted, _power_of_two(room // capacity(job) + 1) // 2)].append(job)
+    return [
+        ((min(most, _power_of_two(-(-len(group) // replicas))), max(map(capacity, group))), group)
+        for most, group in groups.items()
+    ]
 
 
 def _room(decoder: Decoder) -> int:

@@ -1,7 +1,8 @@
 """From logits to the next token: temperature, then top-k, then top-p. Nothing is sorted."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax import numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, Key
+from jaxtyping import Array, Float, Int, Key
 
 from intern_jax.errors import UserError
 from intern_jax.text.tokenizer import Tokenizer
@@ -57,69 +58,55 @@ class Sampling:
         return Filter(np.float32(self.temperature), top_k, np.float32(self.top_p), np.int32(vocab_size))
 
 
-def log_probabilities(
-    logits: Float[ArrayLike, "rows vocabulary"], tokens: Int[ArrayLike, " rows"], filter: Filter
-) -> Float[Array, " rows"]:
-    """What `sample` reports for `tokens`, differentiable in the logits.
+@functools.partial(jax.vmap, in_axes=(0, 0, None))
+def log_probabilities(logits: Float[Array, " vocabulary"], token: Int[Array, ""], filter: Filter) -> Float[Array, ""]:
+    """For each row of logits, what `sample` reports for that row's token. Differentiable in the logits.
 
-    A token counts as kept even if the filter drops it: rounding, or an update, can move a sampled token past the edge.
+    The token counts as kept even if the filter drops it: rounding, or an update, can move it past the edge.
     """
-    scores, tokens = _scores(jnp.asarray(logits), filter), jnp.asarray(tokens)[:, None]
-    kept = (kept_weights(lax.stop_gradient(scores), filter) > 0) | (jnp.arange(scores.shape[1]) == tokens)
-    return jnp.take_along_axis(scores, tokens, axis=1)[:, 0] - jax.nn.logsumexp(scores, axis=1, where=kept)
+    scores = _scores(logits, filter)
+    kept = (kept_weights(lax.stop_gradient(scores), filter) > 0) | (jnp.arange(len(scores)) == token)
+    return scores[token] - jax.nn.logsumexp(scores, where=kept)
 
 
 def sample(
-    logits: Float[Array, "rows vocabulary"], keys: Key[Array, " rows"], filter: Filter
-) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
-    """Tokens, and their log-probabilities in the filtered distribution: if greedy, in the model's own."""
-    weights = kept_weights(_scores(logits, filter), filter)
+    logits: Float[Array, " vocabulary"], key: Key[Array, ""], filter: Filter
+) -> tuple[Int[Array, ""], Float[Array, ""]]:
+    """A token, and its log-probability in the filtered distribution: if greedy, in the model's own."""
+    weights, greedy = kept_weights(_scores(logits, filter), filter), filter.temperature < _COLDEST
     # A block, then a token in it: two short draws need far less noise than one over the vocabulary.
-    blocks = jnp.pad(weights, [(0, 0), (0, -weights.shape[1] % _BLOCK)]).reshape(len(weights), -1, _BLOCK)
-    greedy = filter.temperature < _COLDEST
-
-    def draw(key: Array, blocks: Array) -> tuple[Array, Array]:
-        first, second = jax.random.split(key)
-        masses = blocks.sum(1)
-        block = jnp.where(greedy, blocks.max(1).argmax(), jax.random.categorical(first, jnp.log(masses)))
-        offset = jnp.where(greedy, blocks[block].argmax(), jax.random.categorical(second, jnp.log(blocks[block])))
-        return block * _BLOCK + offset, jnp.log(blocks[block, offset] / masses.sum())
-
-    return jax.vmap(draw)(keys, blocks)
+    blocks = jnp.pad(weights, (0, -len(weights) % _BLOCK)).reshape(-1, _BLOCK)
+    masses, (first, second) = blocks.sum(1), jax.random.split(key)
+    block = jnp.where(greedy, blocks.max(1).argmax(), jax.random.categorical(first, jnp.log(masses)))
+    offset = jnp.where(greedy, blocks[block].argmax(), jax.random.categorical(second, jnp.log(blocks[block])))
+    return block * _BLOCK + offset, jnp.log(blocks[block, offset] / masses.sum())
 
 
-def kept_weights(scores: Float[Array, "rows vocabulary"], filter: Filter) -> Float[Array, "rows vocabulary"]:
+def kept_weights(scores: Float[Array, " vocabulary"], filter: Filter) -> Float[Array, " vocabulary"]:
     """Unnormalised probabilities, and zeros for what top-k and top-p drop. Tokens that tie are kept together."""
-    weights, samples = jnp.exp(scores - scores.max(1, keepdims=True)), filter.temperature >= _COLDEST
+    weights, samples = jnp.exp(scores - scores.max()), filter.temperature >= _COLDEST
 
-    def top_k(weights: Array) -> Array:
-        return _heaviest(weights, jnp.ones_like(weights), filter.top_k)
+    def keep(weights: Array, applies: Array, lightest: Callable[[], Array]) -> Array:
+        return jnp.where(weights < lax.cond(samples & applies, lightest, lambda: jnp.float32(0)), 0, weights)
 
-    def top_p(weights: Array) -> Array:
-        return _heaviest(weights, weights, filter.top_p * weights.sum(1, keepdims=True))
-
-    weights = lax.cond(samples & (filter.top_k > 0), top_k, lambda weights: weights, weights)
-    return lax.cond(samples & (filter.top_p < 1), top_p, lambda weights: weights, weights)
+    top = keep(weights, filter.top_k > 0, lambda: _lightest(weights, 1.0, filter.top_k))
+    return keep(top, filter.top_p < 1, lambda: _lightest(top, top, filter.top_p * top.sum()))
 
 
 def _scores(logits: Array, filter: Filter) -> Array:
     scaled = logits.astype(jnp.float32) / jnp.where(filter.temperature < _COLDEST, 1, filter.temperature)
-    return jnp.where(jnp.arange(logits.shape[1]) < filter.vocab_size, scaled, -jnp.inf)
+    return jnp.where(jnp.arange(len(logits)) < filter.vocab_size, scaled, -jnp.inf)
 
 
-def _heaviest(weights: Array, amounts: Array, enough: Array) -> Array:
-    """Keeps the fewest weights whose amounts add up to `enough`.
+def _lightest(weights: Array, amounts: Array | float, enough: Array) -> Array:
+    """Of the fewest heavy weights whose amounts add up to `enough`, the lightest.
 
-    Positive floats are ordered as their bits are, so the lightest one kept is found exactly, a bit at a time.
+    Positive floats are ordered as their bits are, so it is found exactly, a bit at a time.
     """
-
-    def as_weight(bits: Array) -> Array:
-        return lax.bitcast_convert_type(bits, jnp.float32)
 
     def try_bit(step: Array, bits: Array) -> Array:
         raised = bits | (1 << 29 >> step)  # No weight is above 1, so the top two bits are clear.
-        total = jnp.where(weights >= as_weight(raised), amounts, 0).sum(1, keepdims=True)
+        total = jnp.where(weights >= raised.view(jnp.float32), amounts, 0).sum()
         return jnp.where(total >= enough, raised, bits)
 
-    lightest = as_weight(lax.fori_loop(0, 30, try_bit, jnp.zeros((len(weights), 1), jnp.int32), unroll=5))
-    return jnp.where(weights < jnp.minimum(lightest, 1), 0, weights)
+    return jnp.minimum(lax.fori_loop(0, 30, try_bit, jnp.int32(0), unroll=5).view(jnp.float32), 1)

@@ -65,7 +65,10 @@ def _decode(
         hidden, cache = _forward(decoder, cache, slots)
         keys = jax.random.wrap_key_data(slots.seeds, impl="threefry2x32")
         keys = jax.vmap(jax.random.fold_in)(keys, slots.positions)
-        tokens, log_probabilities = sample(_logits(decoder, hidden), keys, filter)
+        rows = _logits(decoder, hidden)[: len(keys)], keys
+        # The sampler passes over a row many times. On a CPU, a single row stays in the cache meanwhile.
+        at_once = None if decoder.mesh.device.platform == "cpu" else len(keys)
+        tokens, log_probabilities = lax.map(lambda row: sample(*row, filter), rows, batch_size=at_once)
         live = slots.remaining > 0
         so_far = Round(
             so_far.tokens.at[:, index].set(jnp.where(live, tokens, -1)),
@@ -82,24 +85,27 @@ def _decode(
 
 
 def _forward(decoder: Decoder, cache: Cache, batch: Chunk | Slots) -> tuple[Float[Array, "1 own width"], Cache]:
-    """All of the batch's tokens form one row."""
-    config = decoder.config
+    """All of the batch's tokens form one row, padded so that the tensor axis can split it between products."""
+    config, count = decoder.config, len(batch.tokens)
+
+    def as_row(x: Array) -> Array:
+        return jnp.pad(x, [(0, -count % decoder.mesh.layout.tensor)] + [(0, 0)] * (x.ndim - 1))[None]
 
     @jax.jit  # Traced once for all layers.
     def apply_layer(x: Array, weights: Weights, stored: Stored, batch: Any, rotation: Any) -> tuple[Array, Stored]:
         def attention(query: Array, key: Array, value: Array) -> Array:
             nonlocal stored
-            grouped = query.reshape(*key.shape[1:3], -1, config.head_width)
-            mixed, stored = batch.attend(decoder.compute.attention, stored, grouped, (key[0], value[0]))
-            return mixed.reshape(query.shape)
+            grouped = query[0, :count].reshape(count, -1, config.queries_per_group, config.head_width)
+            mixed, stored = batch.attend(decoder.compute.attention, stored, grouped, (key[0, :count], value[0, :count]))
+            return as_row(mixed).reshape(query.shape)
 
         x = Layer(config, weights)(x, rotation, attention)
         return x, stored
 
     # Under dynamic scaling, a prompt is rotated for its own length, and each new token for the length that it makes.
     lengths = jnp.maximum(batch.prompt_lengths, batch.positions + 1)
-    rotation = rope.rotation(config.rope, config.head_width, batch.positions[None], lengths[None])
-    x, filled = _ends(decoder).embed(batch.tokens[None]), []
+    rotation = rope.rotation(config.rope, config.head_width, as_row(batch.positions), as_row(lengths))
+    x, filled = _ends(decoder).embed(as_row(batch.tokens)), []
     for weights, stored in zip(decoder.layers, cache, strict=True):
         x, stored = apply_layer(x, weights, stored, batch, rotation)
         filled.append(stored)

@@ -12,7 +12,9 @@ from intern_jax.generation.decoder import decoder_for
 from intern_jax.generation.engine import replies, stream
 from intern_jax.generation.sampling import Sampling, log_probabilities
 from intern_jax.model import rope
+from intern_jax.model.config import LoraConfig
 from intern_jax.model.internlm2 import InternLM2, Vocabulary
+from intern_jax.model.lora import with_trainable
 from intern_jax.model.weights import initial_weights
 from tests import tiny
 
@@ -125,6 +127,8 @@ def test_long_prompts_run_apart_when_memory_is_short(model, batched, monkeypatch
     jobs = list(engine._jobs(RAGGED, 0, 256))
     shapes = engine._by_cache_shape(decoder_for(model), jobs, 24, None)
     assert [(shape, len(group)) for shape, group in shapes] == [((2, 128), 6), ((1, 256), 3)]
+    monkeypatch.setattr(engine, "_room", lambda decoder: 256)
+    assert generate(model, RAGGED[:3], slots=2, **SAMPLED) == batched[:3]
 
 
 @pytest.mark.slow
@@ -135,6 +139,15 @@ def test_bfloat16_and_a_normalised_head_follow_the_full_pass():
     (reply,) = replies(model, [prompt], sampling)
     logits = jax.nn.log_softmax(model([prompt + reply.ids])[0, len(prompt) - 1 : -1])
     np.testing.assert_allclose(reply.log_probabilities, logits[np.arange(24), np.array(reply.ids)], atol=0.1)
+
+
+@pytest.mark.slow
+def test_lora_adapters_count_unmerged(model):
+    config = dataclasses.replace(model.config, lora=LoraConfig(rank=2))
+    adapters = jax.tree.map(lambda x: x + 0.05, initial_weights(config, model.mesh, 0))
+    adapted = InternLM2(config, model.compute, model.mesh, with_trainable(model.weights, adapters))
+    (prompts, plain), (reply,) = greedy_reference(), generate(adapted, greedy_reference()[0][:1], **GREEDY)
+    assert plain[0] != reply == adapted([prompts[0] + reply])[0, 7:-1].argmax(1).tolist()
 
 
 def test_groups_of_zeros_let_any_tensor_axis_divide_the_heads():

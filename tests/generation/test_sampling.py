@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from intern_jax.generation.sampling import Sampling, log_probabilities, sample
 
 SIZE, USABLE = 600, 590
-draw, score = jax.jit(sample), jax.jit(log_probabilities)
+draw, score = jax.jit(jax.vmap(sample, (0, 0, None))), jax.jit(log_probabilities)
 
 
 def sorted_filter(logits, sampling):
