@@ -68,7 +68,7 @@ def _decode(
         rows = _logits(decoder, hidden)[: len(keys)], keys
         # The sampler passes over a row many times. On a CPU, a single row stays in the cache meanwhile.
         at_once = None if decoder.mesh.device.platform == "cpu" else len(keys)
-        tokens, log_probabilities = lax.map(lambda row: sample(*row, filter), rows, batch_size=at_once)
+        tokens, log_probabilities = lax.map(lambda row: sample(row[0], row[1], filter), rows, batch_size=at_once)
         live = slots.remaining > 0
         so_far = Round(
             so_far.tokens.at[:, index].set(jnp.where(live, tokens, -1)),

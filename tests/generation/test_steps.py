@@ -42,6 +42,13 @@ def compiled(program, config, devices, dtype, slots, capacity, tensor=1):
     )
 
 
+def h100s(count):
+    try:
+        return virtual_h100s(count)
+    except UserError as error:
+        pytest.skip(str(error))
+
+
 def large_results(program, least):
     """The name and shape of each array of `least` elements or more that a kernel writes."""
     text, found = program.as_text(), []
@@ -76,15 +83,18 @@ def test_a_cpu_copies_neither_the_cache_nor_the_weights(dtype):
     [(2, 1, 1), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(24, 1, 1), (2, 2, 2)])],
 )
 def test_an_h100_copies_neither_the_cache_nor_the_weights_of_the_1_8b_model(layers, data, tensor):
-    try:
-        devices = virtual_h100s(data * tensor)
-    except UserError as error:
-        pytest.skip(str(error))
     config = ModelConfig(layers, 2048, 16, 8, 8192, 92_544)
-    program = compiled(steps.decode, config, devices, "bfloat16", 64 * data, 2048, tensor)
+    program = compiled(steps.decode, config, h100s(data * tensor), "bfloat16", 64 * data, 2048, tensor)
 
     def is_activation(shape):
         """Logits, or the attention kernel's tiles of queries."""
         return (64 in shape and np.prod(shape) < 64 * 93_000) or shape == (512 // tensor, 128, 1, 128)
 
     assert_in_place(program, (64, 8 // tensor, 2048, 128), layers, 2048 * 2048 // tensor, is_activation)
+
+
+@pytest.mark.slow
+def test_an_h100_holds_the_prefill_of_200k_tokens_with_the_7b_model():
+    program = compiled(steps.prefill, ModelConfig(32, 4096, 32, 8, 14_336, 92_544), h100s(1), "bfloat16", 1, 212_992)
+    memory = program.memory_analysis()
+    assert memory.peak_memory_in_bytes < 68e9 and memory.temp_size_in_bytes < memory.alias_size_in_bytes / 8

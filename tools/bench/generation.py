@@ -20,15 +20,20 @@ def run(toy: bool) -> Iterator[Result]:
     if toy:
         with tempfile.TemporaryDirectory() as folder:
             run_trial("tools.bench.generation_jax:toy_model", limit=_SECONDS, folder=folder)
-            yield from _compare("a toy, 4 prompts", [4], model=folder, prompts=[[1, 5, 9]] * 4, new_tokens=8, stop=True)
+            job = {"model": folder, "prompts": [[1, 5, 9]] * 4, "new_tokens": 8, "stop": True}
+            yield from _compare("a toy, 4 prompts", [("float32", 4, False)], **job)
     if toy or run_trial("tools.bench.step_jax:platform", limit=60).get("platform") == "gpu":
         yield from _bandwidth(toy)
         return
     equal = np.random.default_rng(0).integers(100, 40_000, size=(16, 64)).tolist()
-    yield from _compare("16 prompts of 64 tokens, 64 new", [16], model=_MODEL, prompts=equal, new_tokens=64, stop=False)
+    peers = [("float32", 16, False), ("bfloat16", 16, False), ("bfloat16", 16, True)]
+    yield from _compare(
+        "16 prompts of 64 tokens, 64 new", peers, model=_MODEL, prompts=equal, new_tokens=64, stop=False
+    )
     work = "64 real prompts, replies of up to 192 tokens"
     if data := os.environ.get("INTERN_JAX_DATA"):
-        yield from _compare(work, [32, 64], model=_MODEL, prompts=_real_prompts(data), new_tokens=192, stop=True)
+        peers = [("bfloat16", 32, False), ("bfloat16", 64, False)]
+        yield from _compare(work, peers, model=_MODEL, prompts=_real_prompts(data), new_tokens=192, stop=True)
     else:
         yield Result(work, "", None, "tokens/s", "INTERN_JAX_DATA does not name the folder of real data")
 
@@ -41,14 +46,13 @@ def _real_prompts(data: str) -> list[list[int]]:
     return [prompt.ids.tolist() for prompt in islice(prompts, 64)]
 
 
-def _compare(work: str, batches: list[int], **job: Any) -> Iterator[Result]:
+def _compare(work: str, peers: list[tuple[str, int, bool]], **job: Any) -> Iterator[Result]:
     """Both sample at temperature 0.8 and top-p 0.8. Only replies' tokens count, over the time of prompts and all."""
     trials = [(f"intern_jax, {dtype}", "jax:ours", {"dtype": dtype}) for dtype in ("float32", "bfloat16")]
-    # Where replies are long, transformers gets only bfloat16, its faster type on CPUs that have it.
-    settings = [("bfloat16", batch) for batch in batches] + [("float32", batches[0])] * (len(batches) == 1)
-    for dtype, batch in settings:
-        options = {"dtype": dtype, "batch": batch, "peer": True}
-        trials.append((f"transformers, {dtype}, batches of {batch}", "torch:transformers_generate", options))
+    for dtype, batch, compiled in peers:
+        system = f"transformers, {dtype}, batches of {batch}{', static cache, torch.compile' * compiled}"
+        options = {"dtype": dtype, "batch": batch, "compiled": compiled, "peer": True}
+        trials.append((system, "torch:transformers_generate", options))
     for system, function, options in trials:
         answer = run_trial(f"tools.bench.generation_{function}", limit=_SECONDS, **options, **job)
         if "error" in answer:

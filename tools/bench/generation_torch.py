@@ -7,19 +7,24 @@ from typing import Any
 
 
 def transformers_generate(
-    model: str, prompts: list[list[int]], new_tokens: int, stop: bool, dtype: str, batch: int
+    model: str, prompts: list[list[int]], new_tokens: int, stop: bool, dtype: str, batch: int, compiled: bool
 ) -> dict[str, Any]:
     # glibc keeps freed memory, as it does for us.
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((-1, -1), (-4, 0), (-8, 1)):
             ctypes.CDLL(None).mallopt(option, value)
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, CompileConfig
 
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype), attn_implementation="sdpa")
     eos, ordered = loaded.generation_config.eos_token_id, sorted(prompts, key=len)  # Alike lengths need less padding.
     if not stop:
         loaded.generation_config.eos_token_id = None
+
+    if compiled:
+        loaded.generation_config.cache_implementation = "static"
+        loaded.generation_config.compile_config = CompileConfig(mode="default")
+        loaded.generation_config.compile_config._compile_all_devices = True  # By default, only on GPUs.
 
     def reply_tokens(rows: list[list[int]], limit: int) -> int:
         width = max(map(len, rows))
@@ -33,7 +38,10 @@ def transformers_generate(
 
     torch.manual_seed(0)
     start = time.perf_counter()
-    reply_tokens([row[:8] for row in ordered[:batch]], 4)
+    if compiled:
+        reply_tokens(ordered[:batch], new_tokens)
+    else:
+        reply_tokens([row[:8] for row in ordered[:batch]], 4)
     warm = time.perf_counter()
     tokens = sum(reply_tokens(ordered[first : first + batch], new_tokens) for first in range(0, len(ordered), batch))
     return {"first": warm - start, "seconds": time.perf_counter() - warm, "tokens": tokens}
