@@ -12,5 +12,5 @@ def get_config() -> ConfigDict:
         total_tokens=2.0e12,  # ours, within the report's range of 2.0T to 2.6T
         # What `plan --search` finds for one H100. They fit on more too.
         short={"scan_layers": False, "micro_batch_tokens": 16_384},
-        long={"remat": "mlp"},
+        long={"remat": "mlp", "scan_layers": True},  # unrolled, it does not fit on JAX 0.11.2
     )

@@ -59,6 +59,8 @@ def phase_to_plan(config: TrainConfig, phase: str) -> tuple[TrainConfig, ModelCo
 
 def draw_job(config: TrainConfig, model: ModelConfig, gpus: int) -> tuple[Blueprint, Job]:
     blueprint = Blueprint.draw(config, model, virtual_h100s(gpus))
+    if blueprint.model.compute.attention == "cudnn":  # It compiles only where there is a GPU.
+        return draw_job(dataclasses.replace(config, attention="xla"), model, gpus)
     layout, compute = blueprint.model.mesh.layout, blueprint.model.compute
     return blueprint, Job(model, layout, compute, config.seq_len, config.batch_size, blueprint.micro_batches)
 

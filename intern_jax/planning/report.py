@@ -34,6 +34,10 @@ def describe_plan(plan: Plan) -> str:
         "  " + ", ".join(f"{name} {seconds / plan.seconds:.0%}" for name, seconds in parts.items()),
         f"  This is an estimate, not a measurement. It assumes {ASSUMPTIONS}.",
     ]
+    if job.compute.attention != "pallas":
+        lines.append(
+            "  Attention was compiled as plain XLA (cuDNN's needs a GPU), but the rates are the Hopper kernel's."
+        )
     return "\n".join(lines)
 
 

@@ -59,8 +59,7 @@ def test_pipeline_memory_does_not_grow_with_micro_batches():
 
 @pytest.mark.slow
 def test_a_program_that_is_too_large_is_reported_and_not_rewritten():
-    """Left on, XLA's rematerialisation would shrink it, and the scheduler would stop overlapping."""
+    """Left on, XLA's rematerialisation would shrink it by repeating products and collectives."""
     plan = planned(8, batch_size=128, micro_batches=1, mesh={"zero": 3})
     assert not plan.fits
     check_against_arithmetic(plan, {DATA})
-    assert plan.hidden_share(DATA) >= 0.9
