@@ -38,7 +38,7 @@ CASES = {
     "1.8B, 4K, 1 GPU": Case("1_8b", 1),
     "1.8B, 32K, 1 GPU": Case("1_8b", 1, "long"),
 }
-_TOY_CASES = {"7B, rows of 256, 8 GPUs": Case("7b", 8, changes={"seq_len": 256, "batch_size": 16})}
+_TOY_CASES = {"7B, rows of 256, 8 GPUs": Case("7b", 8, changes={"seq_len": 256, "batch_size": 32} | _split(256))}
 
 
 def run(toy: bool) -> Iterator[Result]:
