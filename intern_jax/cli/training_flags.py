@@ -24,7 +24,9 @@ def start_jax(arguments: argparse.Namespace, hang_seconds: float) -> None:
     import jax
 
     from intern_jax.mesh.hosts import Cluster, is_first_host, join_cluster
+    from intern_jax.mesh.process import allow_gpu_memory
 
+    allow_gpu_memory()
     if arguments.cpu_devices is not None:
         if arguments.cpu_devices < 1:
             raise UserError(f"--cpu_devices is {arguments.cpu_devices}: use 1 or more")

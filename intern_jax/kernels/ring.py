@@ -132,7 +132,7 @@ def _operands(axis: str, step: Offset, pair: _Pair, query: Array, held: Any, vis
 
 
 def _pass_on[T](axis: str, arrays: T) -> T:
-    """One hop, as one message: by default XLA keeps only one collective in flight, and would wait for the others."""
+    """One hop, as one message, so that it is launched once and scheduled as a whole."""
     devices = lax.axis_size(axis)
     leaves, structure = jax.tree.flatten(arrays)
     if not leaves:

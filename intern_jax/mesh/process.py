@@ -1,6 +1,7 @@
 """Settings for the whole process."""
 
 import ctypes
+import os
 import platform
 
 import jax
@@ -8,8 +9,15 @@ import jax
 from intern_jax.files.cache import cache_folder
 
 
+def allow_gpu_memory() -> None:
+    """Acts only before JAX starts. Its default, 75% of a GPU, is less than the recipes need; NCCL takes the rest."""
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
+
+
 def prepare_process() -> None:
     """Keeps compiled programs on disk, and on a CPU keeps freed memory."""
+    allow_gpu_memory()
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -96,7 +96,7 @@ class Layer(nnx.Module):
 
     def feed_forward(self, x: Float[Array, "rows part width"]) -> Array:
         gate, up = (checkpoint_name(self.project(x, name), "mlp") for name in ("w1", "w3"))
-        return self.project(jax.nn.silu(gate) * up, "w2")
+        return self.project((jax.nn.silu(gate.astype(jnp.float32)) * up).astype(x.dtype), "w2")
 
     def project(self, x: Float[Array, "rows part inputs"], name: str) -> Float[Array, "rows part outputs"]:
         y = linear(x, getattr(self, name)[...])

@@ -68,7 +68,8 @@ class Loop:
         self.watchdog = Watchdog(config.recovery.hang_seconds, lambda text: self.alerts.send("hang", text))
         directory = CheckpointDirectory(workdir.checkpoints(config.checkpoint.directory), workdir.path)
         self.checkpoints = CheckpointManager(directory)
-        self.progress, self.state = Progress(), None
+        self.progress = Progress()
+        self.state: State = None
         self._log: MetricsLog | None = None
         self._was_finite = True
 
