@@ -41,7 +41,7 @@ $(UV):
 	cd / && $(BOOTSTRAP_PYTHON) -m pip install --quiet --target "$(CURDIR)/.bootstrap" "uv>=0.9,<1"
 
 $(INSTALLED): pyproject.toml | $(UV)
-	test -x .venv/bin/python || $(UV) venv --quiet .venv
+	test -x .venv/bin/python || $(UV) venv --quiet --seed .venv
 	$(UV) pip install --compile-bytecode --python .venv --editable ".[$(subst -,$(comma),$(EXTRAS))]"
 	touch $@
 

@@ -34,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return _failed(1)
+    except BrokenPipeError:  # As when `head` has read enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _failed(141)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return _failed(130)
@@ -51,6 +54,7 @@ def _show_log() -> None:
     logger = logging.getLogger("intern_jax")
     logger.handlers, logger.propagate = [logging.StreamHandler(sys.stdout)], False
     logger.setLevel(logging.INFO)
+    logging.raiseExceptions = False  # A run outlives the reader of its log.
 
 
 def _failed(status: int) -> int:

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,7 @@ def updated[Config](config: Config, changes: Any, prefix: str = "") -> Config:
     values = {}
     for key, value in changes.items():
         if key not in hints:
-            similar = difflib.get_close_matches(key, hints, n=1)
+            similar = difflib.get_close_matches(key, hints, n=1, cutoff=0.7)
             advice = f"did you mean {prefix}{similar[0]}?" if similar else f"there are {', '.join(hints)}"
             raise UserError(f"there is no setting {prefix}{key}: {advice}")
         if dataclasses.is_dataclass(hints[key]):
@@ -36,10 +37,16 @@ def updated[Config](config: Config, changes: Any, prefix: str = "") -> Config:
 def differences(before: Any, after: Any, prefix: str = "") -> list[str]:
     """Where two nests of dictionaries differ, in words."""
     if not (isinstance(before, Mapping) and isinstance(after, Mapping)):
-        return [] if before == after else [f"{prefix.rstrip('.')} was {before!r} and is now {after!r}"]
+        return [] if before == after else [f"{prefix.rstrip('.')} was {_brief(before)} and is now {_brief(after)}"]
     return [
         line for key in {**before, **after} for line in differences(before.get(key), after.get(key), f"{prefix}{key}.")
     ]
+
+
+def _brief(value: Any) -> str:
+    if value is None or isinstance(value, Mapping):
+        return "unset" if value is None else "set"
+    return f"{value[:8]}... (a hash of its content)" if re.fullmatch("[0-9a-f]{64}", str(value)) else repr(value)
 
 
 def require_at_least(least: float, prefix: str, config: Any, *names: str) -> None:

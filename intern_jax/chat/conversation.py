@@ -69,8 +69,7 @@ class Chat:
             raise UserError(f"interpreter is {interpreter!r}: use True to run the model's code, or False")
         if max_rounds < 1:
             raise UserError(f"max_rounds is {max_rounds}: use 1 or more")
-        rope = model.config.rope
-        self._context = context or int(rope.max_positions * (1 if rope.scaling == "none" else rope.factor))
+        self._context = context or model.config.rope.context
         self._model, self._tokenizer, self._max_rounds = model, tokenizer, max_rounds
         self._sampling = dataclasses.replace(sampling or Sampling(tokenizer=tokenizer), tokenizer=tokenizer, **settings)
         self._functions, self._limits = Functions(functions), limits or Limits()
@@ -161,7 +160,7 @@ class Chat:
             left -= 1
             yield from parser.add(token)
         self.cut_short = not left and not parser.stopped
-        yield from parser.finish()
+        yield from parser.finish(stopped=left > 0)
 
     def _run(self, call: Call) -> str:
         match call:

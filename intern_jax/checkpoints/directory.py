@@ -10,10 +10,12 @@ from etils import epath
 from intern_jax.checkpoints.saved import ARRAYS, RECORD, Checkpoint, DamagedCheckpoint, complete_steps, step_numbers
 from intern_jax.errors import UserError
 from intern_jax.files.atomic import atomic_file
+from intern_jax.files.reader import read_json
 
 _OWNER = "owner-"
 # What a save that was cut short leaves, from Orbax and from `atomic_file`.
 _LEFTOVERS = (f"{ARRAYS}.orbax-checkpoint-tmp", ".partial-")
+_UNFINISHED = ".partial-save"
 
 
 class CheckpointDirectory:
@@ -54,6 +56,21 @@ class CheckpointDirectory:
             self.owner_file.unlink()
             raise
 
+    def begin(self, step: int) -> None:
+        """Marks a save as under way, so that what a crash leaves is not taken for a checkpoint that lost its record."""
+        (self.path / str(step)).mkdir(parents=True, exist_ok=True)
+        (self.path / str(step) / _UNFINISHED).write_text("")
+
+    def commit(self, step: int, record: str) -> None:
+        write_whole(self.path / str(step) / RECORD, record)
+        (self.path / str(step) / _UNFINISHED).unlink()
+
+    def unrecorded_steps(self) -> list[int]:
+        """Finished saves that have no record, and are newer than any that has."""
+        newest = max(complete_steps(self.path), default=-1)
+        folders = [self.path / str(step) for step in step_numbers(self.path) if step > newest]
+        return [int(f.name) for f in folders if (f / ARRAYS).exists() and not (f / _UNFINISHED).exists()]
+
     def discard_after(self, step: int) -> None:
         """Removes later checkpoints, newest first, and saves that never finished."""
         complete = complete_steps(self.path)
@@ -66,7 +83,7 @@ class CheckpointDirectory:
         folder = self.path / str(step)
         # The record goes first, so that a half-removed checkpoint does not pass for a whole one.
         (folder / RECORD).unlink(missing_ok=True)
-        for part in list(folder.iterdir()):
+        for part in sorted(folder.iterdir(), key=lambda part: part.name == _UNFINISHED):
             if part.name == ARRAYS or part.name.startswith(_LEFTOVERS):
                 part.rmtree() if part.is_dir() else part.unlink()
         # On an object store a folder ends with its last file.
@@ -78,6 +95,11 @@ class CheckpointDirectory:
         place = next(place for place in places if not place.exists())
         (self.path / str(step)).rename(place)
         return str(place)
+
+
+def owners(directory: Path) -> list[Path]:
+    """The work directories that a local folder of checkpoints names as its owner."""
+    return [directory / read_json(file)["workdir"] for file in directory.glob(f"{_OWNER}*.json")]
 
 
 def write_whole(path: epath.Path, text: str) -> None:

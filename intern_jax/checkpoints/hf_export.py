@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,6 @@ from intern_jax.mesh.mesh import Mesh
 from intern_jax.model.config import ModelConfig
 from intern_jax.model.internlm2 import unit_rows
 from intern_jax.model.weights import Weights
-from intern_jax.text.tokenizer import Tokenizer
 
 _SHARD_BYTES = 5 * 10**9
 
@@ -31,6 +31,8 @@ def export_model(
     source: str | os.PathLike[str], out: str | os.PathLike[str], layout: str = "internlm2", dtype: str | None = None
 ) -> None:
     """By default in the type that the weights are stored in, so that nothing is rounded. Needs no GPU memory."""
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(f"export takes a work directory, a folder or a hub name, not a {type(source).__name__}")
     if layout not in LAYOUTS:
         raise UserError(f"there is no format {layout!r}: use one of {', '.join(LAYOUTS)}")
     with atomic_folder(Path(out).expanduser()) as folder:
@@ -38,23 +40,24 @@ def export_model(
         tokenizer, dtype = tokenizer_of(source, model.config), dtype or model.dtype
         # Not every version of upstream's InternLM2 code honours tying.
         config = dataclasses.replace(model.config, tie_embeddings=model.config.tie_embeddings and layout == "llama")
-        _write_json(folder / "config.json", write_config(config, layout, dtype) | _token_ids(tokenizer))
+        stops = list(dict.fromkeys([*(tokenizer.stop_ids if tokenizer else ()), *model.stop_ids]))
+        end = stops[0] if stops else None
+        ids = {
+            "bos_token_id": tokenizer.bos_id if tokenizer else model.bos_id,
+            "eos_token_id": end,
+            "pad_token_id": end,
+        }
+        _write_json(folder / "config.json", write_config(config, layout, dtype) | ids)
+        _write_json(folder / "generation_config.json", ids | {"eos_token_id": stops or None})
         if tokenizer:
             tokenizer.save(folder)
-            stops = {"eos_token_id": sorted(tokenizer.stop_ids)}
-            _write_json(folder / "generation_config.json", _token_ids(tokenizer) | stops)
 
         host = Mesh.build(MeshConfig(), config.workload(), jax.local_devices(backend="cpu")[:1])
         weights = model.weights(host, jnp.dtype(dtype))
         if not config.tie_embeddings:
-            head = weights["tok_embeddings" if model.config.tie_embeddings else "output"]
+            head = weights[model.config.head_name]
             weights["output"] = unit_rows(head) if config.normalize_head else head
         _write_shards(folder, _tensors(weights, config, layout))
-
-
-def _token_ids(tokenizer: Tokenizer | None) -> dict[str, int | None]:
-    bos, eos = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else (1, 2)
-    return {"bos_token_id": bos, "eos_token_id": eos, "pad_token_id": eos}
 
 
 def _tensors(weights: Weights, config: ModelConfig, layout: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -81,6 +84,7 @@ def _write_shards(folder: Path, tensors: Iterator[tuple[str, np.ndarray]]) -> No
         )
     for file, shard in zip(files, shards, strict=True):
         save_file(shard, folder / file, metadata={"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / file)  # safetensors lets only the owner read.
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -47,6 +47,7 @@ class HuggingFaceModel:
             self.config = read_config(file)
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
+        self.bos_id: int | None = file.get("bos_token_id")
         self._layout, self._eos = file["model_type"], file.get("eos_token_id")
 
     @property

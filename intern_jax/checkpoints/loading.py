@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from pathlib import Path
 from typing import Any, Protocol
 
 import jax
@@ -10,6 +11,7 @@ from etils import epath
 from jax import numpy as jnp
 from jax.typing import DTypeLike
 
+from intern_jax.checkpoints.directory import owners
 from intern_jax.checkpoints.hf_import import HuggingFaceModel
 from intern_jax.checkpoints.saved import RECORD, Checkpoint, complete_steps
 from intern_jax.checkpoints.workdir import Workdir
@@ -19,7 +21,7 @@ from intern_jax.mesh.mesh import Mesh
 from intern_jax.model.compute import compute_for
 from intern_jax.model.config import LoraConfig, ModelConfig
 from intern_jax.model.internlm2 import InternLM2, Vocabulary
-from intern_jax.model.lora import merged
+from intern_jax.model.lora import merged, trainable, with_rows
 from intern_jax.model.weights import Weights, abstract_weights
 from intern_jax.settings import updated
 from intern_jax.text.tokenizer import MissingTokenizer, Tokenizer, load_tokenizer
@@ -29,6 +31,7 @@ type Source = str | os.PathLike[str]
 
 class StoredModel(Protocol):
     config: ModelConfig
+    bos_id: int | None
 
     @property
     def dtype(self) -> str: ...
@@ -41,7 +44,9 @@ class StoredModel(Protocol):
 
 class TrainedModel:
     dtype = "float32"
-    stop_ids = ()  # Its tokenizer has them.
+    # Its tokenizer has these.
+    bos_id: int | None = None
+    stop_ids = ()
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -50,17 +55,18 @@ class TrainedModel:
 
     def weights(self, mesh: Mesh, dtype: DTypeLike) -> Weights:
         """With LoRA's adapters merged in."""
-        adapters = abstract_weights(self._trained, mesh)["layers"].get("lora", {})
-        adapters = adapters and self._read({"layers": {"lora": adapters}})["layers"]["lora"]
+        lora = self._trained.lora
+        adapters = self._read(trainable(abstract_weights(self._trained, mesh))) if lora.rank else {"layers": {}}
 
         # One at a time, so that the whole model never exists in float32 on its way to a narrower type.
         def load(path: Any, abstract: Any) -> jax.Array:
             nest = functools.reduce(lambda inner, key: {key.key: inner}, reversed(path), abstract)
-            (weight,) = jax.tree.leaves(self._read(nest))
-            if pair := adapters.get(path[-1].key):
-                weight = jax.jit(merged, static_argnums=0, out_shardings=abstract.sharding)(
-                    self._trained.lora, weight, **pair
-                )
+            (weight,), name = jax.tree.leaves(self._read(nest)), path[-1].key
+            in_place = functools.partial(jax.jit, static_argnums=0, out_shardings=abstract.sharding)
+            if pair := adapters["layers"].get("lora", {}).get(name):
+                weight = in_place(merged)(lora, weight, **pair)
+            if name == self.config.head_name and "lora_rows" in adapters:
+                weight = in_place(with_rows)(lora, weight, adapters["lora_rows"])
             return weight.astype(dtype)
 
         return jax.tree.map_with_path(load, abstract_weights(self.config, mesh))
@@ -76,6 +82,7 @@ class _PaddedModel:
 
     def __init__(self, stored: StoredModel, tensor: int) -> None:
         self._stored, self.dtype, self.stop_ids, config = stored, stored.dtype, stored.stop_ids, stored.config
+        self.bos_id = stored.bos_id
         groups = config.kv_heads + -config.kv_heads % tensor
         heads = groups * config.queries_per_group
         self.config = dataclasses.replace(config, heads=heads, kv_heads=groups, head_size=config.head_width)
@@ -104,12 +111,25 @@ def open_model(source: Source) -> StoredModel:
 
 def tokenizer_of(source: Source, config: ModelConfig) -> Tokenizer | None:
     folder = Workdir(source).path
+    if (folder / RECORD).is_file():
+        return _checkpoint_tokenizer(folder.resolve())
     try:
-        tokenizer = load_tokenizer(folder.resolve().parents[1] if (folder / RECORD).is_file() else source)
+        tokenizer = load_tokenizer(source)
     except MissingTokenizer:
         return None
     refuse_larger_tokenizer(tokenizer, source, config)
     return tokenizer
+
+
+def _checkpoint_tokenizer(folder: Path) -> Tokenizer | None:
+    """That of the run, which a checkpoint that was copied elsewhere has to bring along."""
+    fingerprint = Checkpoint(epath.Path(folder)).record["identity"]["tokenizer"]
+    for place in (folder, *owners(folder.parent)) if fingerprint else ():
+        if (place / "tokenizer").is_dir() and (tokenizer := load_tokenizer(place)).fingerprint == fingerprint:
+            return tokenizer
+    if fingerprint:
+        raise UserError(f"{folder} is apart from its run: copy the run's `tokenizer` folder into it")
+    return None
 
 
 def refuse_larger_tokenizer(tokenizer: Tokenizer, source: Source, config: ModelConfig) -> None:

@@ -21,7 +21,7 @@ from intern_jax.mesh.hosts import highest_on_any_host, is_first_host, on_first_h
 
 # How long a network file system may take to show one host's new file to another.
 _VISIBLE_SECONDS = 60
-_FULL_DISK = re.compile("No space left on device|Disk quota exceeded|File too large")
+_NEEDS_A_PERSON = re.compile("No space left on device|Disk quota exceeded|File too large|Permission denied")
 
 
 class CheckpointManager:
@@ -53,6 +53,8 @@ class CheckpointManager:
         self.wait()
         checksums = saved.checksums(state)
         with self._reporting_failure(step):
+            if is_first_host():
+                self._steps.begin(step)
             self._writer.save(self.directory / str(step) / saved.ARRAYS, ocp.args.PyTreeSave(state))
         self._saving = self._background.submit(self._finish, step, record, checksums, retained)
 
@@ -70,8 +72,9 @@ class CheckpointManager:
         self, abstract_for: Callable[[dict[str, Any]], Any], report: Callable[[str], None]
     ) -> tuple[dict[str, Any], Any] | None:
         """The record and state of the newest whole checkpoint. `abstract_for` sees each record before its arrays."""
-        damaged: dict[int, str] = {}
-        for step in reversed(self.steps()):
+        steps, unrecorded = self.steps(), on_first_host(self._steps.unrecorded_steps)
+        damaged = {step: f"{self.directory / str(step)} has no {saved.RECORD}" for step in unrecorded}
+        for step in reversed(steps):
             checkpoint = Checkpoint(self.directory / str(step))
             try:
                 with _on_all_hosts_or_none(checkpoint):
@@ -117,7 +120,7 @@ class CheckpointManager:
             if not is_first_host():
                 return
             checks = {"checksums": jax.tree.map(int, checksums), "files": saved.file_checks(folder)}
-            write_whole(folder / saved.RECORD, saved.record_text(record | checks))
+            self._steps.commit(step, saved.record_text(record | checks))
         steps = saved.complete_steps(self.directory)
         for old_step in set(steps) - retained(steps):
             self._steps.remove(old_step)
@@ -127,15 +130,13 @@ class CheckpointManager:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            full = _FULL_DISK.search(str(error))
-            # TensorStore puts the root cause last, and details in brackets after it.
-            cause = full[0] if full else re.split(r"\n| \[", str(error))[0][-200:]
             if is_first_host() and step not in saved.complete_steps(self.directory):
                 with contextlib.suppress(OSError):
                     self._steps.remove(step)  # It holds the room that reporting and restarting need.
-            raise UserError(
-                f"cannot save {self.directory / str(step)} ({cause}). Earlier checkpoints are intact: fix it and rerun"
-            ) from None
+            if not (cause := _NEEDS_A_PERSON.search(str(error))):
+                raise  # It may pass, so the scheduler should restart the job.
+            advice = "Earlier checkpoints are intact: fix it and rerun"
+            raise UserError(f"cannot save {self.directory / str(step)} ({cause[0]}). {advice}") from None
 
 
 @functools.cache

@@ -13,12 +13,10 @@ from typing import TYPE_CHECKING
 
 from intern_jax.cli.generation_flags import add_generation_arguments, load, sampling_from
 from intern_jax.errors import UserError
+from intern_jax.text.terminal import harmless
 
 if TYPE_CHECKING:
     from intern_jax.chat.conversation import Chat
-
-# Every escape sequence starts with a control character.
-_HARMLESS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))} | {9: "\t", 10: "\n", 13: ""}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -94,7 +92,7 @@ def _answer(chat: "Chat", message: str) -> None:
     line_open = False
     for piece in chat.stream(message):
         if isinstance(piece, str):
-            print(piece.translate(_HARMLESS), end="", flush=True)
+            print(harmless(piece), end="", flush=True)
             line_open = not piece.endswith("\n")
             continue
         print(end="\n" * line_open, flush=True)
@@ -106,4 +104,4 @@ def _answer(chat: "Chat", message: str) -> None:
 
 
 def _note(text: str) -> None:
-    print(text.translate(_HARMLESS), file=sys.stderr, flush=True)
+    print(harmless(text), file=sys.stderr, flush=True)

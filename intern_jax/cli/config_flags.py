@@ -16,16 +16,24 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_config[Config](defaults: Config, arguments: argparse.Namespace) -> Config:
-    settings = _from_file(arguments.config) if arguments.config else {}
-    return updated(defaults, _merged(settings, _from_flags(arguments.overrides)))
+    layers = _from_file(arguments.config) if arguments.config else {}, _from_flags(arguments.overrides)
+    return updated(defaults, _merged(*map(_one_length, layers)))
+
+
+def _one_length(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Either of `steps` and `epochs` replaces an earlier setting of the other."""
+    return {"steps": 0, "epochs": 1, **settings} if settings.keys() & {"steps", "epochs"} else settings
 
 
 def _from_file(name: str) -> Mapping[str, Any]:
     from ml_collections import ConfigDict
     from ml_collections.config_flags import config_flags
 
-    if not Path(name.partition(":")[0]).is_file():
+    path = Path(name.partition(":")[0])
+    if not path.is_file():
         raise UserError(f"{name}: no such config file: check the path")
+    if path.suffix != ".py":
+        raise UserError(f"{name}: --config takes a .py file whose get_config() returns a ConfigDict")
     try:
         config = config_flags.ConfigFileFlagParser("config").parse(name)
         return ConfigDict(config if config is not None else "nothing").to_dict()
@@ -48,12 +56,12 @@ def _from_flags(words: list[str]) -> Mapping[str, Any]:
             raise UserError(f"{word} is not an option: settings are written --config.NAME=VALUE, with globs in quotes")
 
     # An empty config takes any name and reads each value as a Python literal. `updated` then checks both.
-    config, parser, argv = ConfigDict(), flags.FlagValues(), ["intern-jax", *joined]
+    config, parser, argv = ConfigDict(type_safe=False), flags.FlagValues(), ["intern-jax", *joined]
     try:
         for word in joined:
             group = config
             for name in word.partition("=")[0].split(".")[1:-1]:
-                group[name] = group = group.get(name, ConfigDict())
+                group[name] = group = group.get(name, ConfigDict(type_safe=False))
         holder = config_flags.DEFINE_config_dict(
             "config", config, flag_values=parser, lock_config=False, accept_new_attributes=True, sys_argv=argv
         )

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from intern_jax.cli.generation_flags import add_generation_arguments, load, sampling_from, tokenizer_for
 from intern_jax.errors import UserError
+from intern_jax.text.terminal import harmless
 
 if TYPE_CHECKING:
     from intern_jax.generation.batching import Reply
@@ -53,9 +54,10 @@ def run(arguments: argparse.Namespace) -> None:
 
         if not (arguments.inputs or arguments.out or arguments.log_probabilities):
             text = TextStream(tokenizer, sampling.stop_strings)
+            shown = harmless if sys.stdout.isatty() else str
             for token in stream(model, prompts[0].ids, sampling):
-                print(text.add(token), end="", flush=True)
-            print(text.flush())
+                print(shown(text.add(token)), end="", flush=True)
+            print(shown(text.flush()))
             return
         finished = replies(model, [prompt.ids for prompt in prompts], sampling, slots=arguments.slots)
         for reply in _in_order(iter(tqdm(finished, "Generating", len(prompts), unit=" replies", mininterval=1))):

@@ -4,6 +4,7 @@ import argparse
 import functools
 from typing import TYPE_CHECKING
 
+from intern_jax.cli.devices import add_device_arguments, choose_devices
 from intern_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=("bfloat16", "float32"), help="default: bfloat16 on GPUs that have it, otherwise float32"
     )
     parser.add_argument("--tensor", type=int, default=1, help="devices that share each copy of the model (default: 1)")
-    parser.add_argument("--cpu_devices", type=int, metavar="N", help="simulate N devices on the CPU")
+    add_device_arguments(parser)
     for name, (kind, description) in _SAMPLING.items():
         parser.add_argument(f"--{name}", type=kind, help=description)
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end a reply here; may be repeated")
@@ -51,11 +52,7 @@ def load(arguments: argparse.Namespace) -> "tuple[InternLM2, Tokenizer]":
     from intern_jax.mesh.layout import MeshConfig
     from intern_jax.mesh.process import prepare_process
 
-    if arguments.cpu_devices is not None:
-        if arguments.cpu_devices < 1:
-            raise UserError(f"--cpu_devices is {arguments.cpu_devices}: use 1 or more")
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", arguments.cpu_devices)
+    choose_devices(arguments)
     if arguments.tensor < 1 or jax.device_count() % arguments.tensor:
         raise UserError(f"--tensor is {arguments.tensor}: use a divisor of the number of devices, {jax.device_count()}")
     tokenizer = tokenizer_for(arguments.model)

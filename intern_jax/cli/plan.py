@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Otherwise the CUDA plugin looks for a driver, and takes the memory of any GPU that it finds.
     jax.config.update("jax_platforms", "cpu")
 
-    from intern_jax.planning.plan import compile_plan, draw_job, phase_to_plan
+    from intern_jax.planning.plan import compile_plan, draw_job, phase_to_plan, refusals
     from intern_jax.planning.report import describe_job, describe_plan, describe_ranking, flags
     from intern_jax.planning.search import search, speed_settings
 
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.search:
         blueprint, job = draw_job(config, model, gpus)
         print(f"Compiling {describe_job(job)}\n", flush=True)
-        print(describe_plan(compile_plan(blueprint, job)))
+        print(describe_plan(compile_plan(blueprint, job)), *refusals(whole, gpus), sep="\n")
         return
     plans = search(config, model, gpus, arguments.top)
     prefix = "--config." if arguments.phase == FIRST_PHASE else f"--config.phases.{arguments.phase}."

@@ -4,13 +4,14 @@ import argparse
 import logging
 
 from intern_jax.cli.config_flags import add_config_arguments
+from intern_jax.cli.devices import add_device_arguments, choose_devices
 from intern_jax.errors import UserError
 
 
 def add_training_arguments(parser: argparse.ArgumentParser, workdir: str) -> None:
     add_config_arguments(parser)
     parser.add_argument("--workdir", default=workdir, metavar="DIR", help=f"the run's folder (default: {workdir})")
-    parser.add_argument("--cpu_devices", type=int, metavar="N", help="simulate N devices on the CPU, in each process")
+    add_device_arguments(parser)
     hosts = parser.add_argument_group("many hosts", "Slurm and Open MPI need none of these.")
     hosts.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
     hosts.add_argument("--num_processes", type=int, metavar="N")
@@ -21,17 +22,9 @@ def start_jax(arguments: argparse.Namespace, hang_seconds: float) -> None:
     if not arguments.workdir:
         raise UserError("--workdir is empty: name a folder")
 
-    import jax
-
+    choose_devices(arguments)
     from intern_jax.mesh.hosts import Cluster, is_first_host, join_cluster
-    from intern_jax.mesh.process import allow_gpu_memory
 
-    allow_gpu_memory()
-    if arguments.cpu_devices is not None:
-        if arguments.cpu_devices < 1:
-            raise UserError(f"--cpu_devices is {arguments.cpu_devices}: use 1 or more")
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", arguments.cpu_devices)
     # Later than the watchdog, which leaves stacks and an alert. This one also covers compiling and saving.
     silence = (hang_seconds or 600) + 30
     join_cluster(Cluster(arguments.coordinator, arguments.num_processes, arguments.process_id), silence)

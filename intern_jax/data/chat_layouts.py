@@ -46,10 +46,14 @@ def _chat(value: Any) -> Chat:
     elif "instruction" in fields:
         messages = _alpaca(fields)
     elif "prompt" in fields and "completion" in fields:
+        if unused := [key for key in ("input", "context", "history") if fields.get(key)]:
+            raise UserError(f'"{unused[0]}" has no place beside "prompt" and "completion": make it part of the prompt')
         prompt = [message | {"weight": 0} for message in _said("user", fields["prompt"])]
         messages = prompt + _said("assistant", fields["completion"])
     else:
         raise _unknown("a record", value)
+    if fields.get("label") is False:  # Unpaired preference data marks its bad answers so.
+        messages = [message | {"weight": 0} for message in messages]
     if (system := _text(fields.get("system"), "system")).strip():
         opening = {"role": "system", "content": system}
         messages = messages if messages[:1] == [opening] else [opening, *messages]
@@ -62,7 +66,7 @@ def _alpaca(fields: _Fields) -> list[_Fields]:
         if not isinstance(pair, list) or len(pair) != 2:
             raise UserError(f'"history" holds {pair!r:.60}: make it a list of [question, answer] pairs')
         messages += _exchange({"input": pair[0], "output": pair[1]})
-    asked = (_text(fields.get(key), key) for key in ("instruction", "input"))
+    asked = (_text(fields.get(key), key) for key in ("instruction", "input", "context"))
     return messages + _exchange({"input": "\n".join(filter(str.strip, asked)), "output": fields.get("output")})
 
 
@@ -124,7 +128,7 @@ def _message(speaker: str, turn: _Fields) -> _Fields:
         texts.append(_text(content, "content"))
 
     message = {"role": role, "content": "".join(texts)}
-    extras = {"name": turn.get("name") or None, "weight": turn.get("weight", turn.get("loss"))}
+    extras = {"name": turn.get("name") or None, "weight": turn.get("weight", turn.get("loss", turn.get("train")))}
     if calls:
         extras["tool_calls"] = [{"function": call} if "name" in fields_of(call) else call for call in calls]
     return message | {key: value for key, value in extras.items() if value is not None}

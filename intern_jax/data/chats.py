@@ -64,7 +64,7 @@ class ChatRows:
 
         self._chats, self.token_count = chats, int(lengths.sum(where=chosen))
         key = [_PLAN_VERSION, chats.sha256, seq_len, hashlib.sha256(chosen.data).hexdigest()]
-        folder = cached_folder(key, f"the packing of {chosen.sum():,} conversations", save_plan)
+        folder = cached_folder(key, f"the packing of {chosen.sum():,} conversations" if chosen.any() else "", save_plan)
         self._order, self._bounds = (np.load(folder / name, mmap_mode="r") for name in _PLAN_FILES)
 
     def __len__(self) -> int:

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -41,6 +41,13 @@ class Corpus(Protocol):
         """The rows that are kept, and those that are held out."""
 
 
+class Origin(NamedTuple):
+    """A source's files, and the share of them that is held out."""
+
+    files: frozenset[File]
+    hold_out: float
+
+
 class Rows:
     """Indices go on without end; `len` is the rows of one pass over all sources."""
 
@@ -50,18 +57,26 @@ class Rows:
         *,
         seq_len: int,
         seed: int,
-        identity: dict[str, Any],
+        origins: dict[str, Origin],
+        identity: dict[str, Any] | None = None,
         shares: list[int] | None = None,
     ) -> None:
         self.names = tuple(sources)
-        self.identity = identity
+        self.origins, self.identity = origins, identity
         self._sources, self._seq_len = list(sources.values()), seq_len
         self._sizes = [len(source) for source in self._sources]
-        self._mixture = Mixture(shares or self._sizes)
+        self._shares = shares or self._sizes
+        self._mixture = Mixture(self._shares)
         self._order = mixed_order(self._mixture, self._sizes, [f"{seed}/{name}" for name in self.names])
 
     def __len__(self) -> int:
         return sum(self._sizes)
+
+    @property
+    def epoch(self) -> int:
+        """The rows until a source has been through once. Without weights, that is when all have."""
+        sources = zip(self._sizes, self._shares, strict=True)
+        return min(math.ceil(size * sum(self._shares) / share) for size, share in sources if share)
 
     def take(self, indices: np.ndarray) -> Batch:
         """A batch whose leading axes are those of `indices`. A negative index gives a row of padding."""
@@ -80,6 +95,17 @@ class Rows:
     def passes(self, rows_consumed: int) -> dict[str, float]:
         counts = self._mixture.counts(int(rows_consumed))
         return {name: count / max(size, 1) for name, count, size in zip(self.names, counts, self._sizes, strict=True)}
+
+    def unseen_in(self, earlier: Sequence["Rows"]) -> "Rows | None":
+        """Of validation rows, the sources that earlier phases did not train on. Other groupings hold out other text."""
+        trained = [origin for rows in earlier for origin in rows.origins.values()]
+        unseen = {}
+        for (name, origin), source in zip(self.origins.items(), self._sources, strict=True):
+            if all(origin.files.isdisjoint(other.files) or (origin == other and origin.hold_out) for other in trained):
+                unseen[name] = source
+            else:
+                log.warning("Not validating on %r in this phase: an earlier one trained on that text", name)
+        return _validation_rows(unseen, self._seq_len, self.origins)
 
 
 def open_rows(
@@ -108,23 +134,24 @@ def open_rows(
             validation[name] = held_out
     for purpose, sources in (("training", train), ("validation", validation)):
         counts = ", ".join(f"{name} {source.token_count:,}" for name, source in sources.items())
-        log.info("Tokens for %s: %s", purpose, counts or "none")
+        log.info("Tokens for %s: %s", purpose, counts.removeprefix("all ") if any(sources.values()) else "none")
 
     identity = {
-        "sources": _hashes(train_corpora),
+        "sources": {name: corpus.sha256 for name, corpus in train_corpora.items()},
         "weights": {name: share / sum(shares) for name, share in zip(train, shares, strict=True)} if shares else {},
         "hold_out": hold_out,
     }
-    train_rows = Rows(train, seq_len=seq_len, seed=seed, identity=identity, shares=shares)
-    if not any(validation.values()):
-        return train_rows, None
+    origins = {name: Origin(frozenset(files), hold_out) for name, files in train_files.items()}
+    train_rows = Rows(train, seq_len=seq_len, seed=seed, origins=origins, identity=identity, shares=shares)
+    origins = origins | {name: Origin(frozenset(files), 0) for name, files in validation_files.items()}
+    return train_rows, _validation_rows(validation, seq_len, origins)
+
+
+def _validation_rows(sources: dict[str, RowSource], seq_len: int, origins: dict[str, Origin]) -> Rows | None:
+    if not any(sources.values()):
+        return None
     # The seed is fixed, so that runs with other seeds validate on the same prefix.
-    identity = {"sources": _hashes(validation_corpora or train_corpora), "weights": {}, "hold_out": hold_out}
-    return train_rows, Rows(validation, seq_len=seq_len, seed=0, identity=identity)
-
-
-def _hashes(corpora: dict[str, Corpus]) -> dict[str, str]:
-    return {name: corpus.sha256 for name, corpus in corpora.items()}
+    return Rows(sources, seq_len=seq_len, seed=0, origins={name: origins[name] for name in sources})
 
 
 def _shares(weights: Mapping[str, float], names: list[str]) -> list[int] | None:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 Sources = dict[str, list[File]]  # A store's manifest stands for the store.
 
-_READER_VERSION = 1  # Raise it when the same files would give other tokens.
+_READER_VERSION = 2  # Raise it when the same files would give other tokens.
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -137,7 +137,8 @@ def cached_store(files: list[File], settings: list[Any], build: Callable[[Path],
 def cached_folder(key: list[Any], what: str, build: Callable[[Path], None]) -> Path:
     folder = _cache() / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
     if not folder.exists():
-        log.info("Preparing %s, once, in %s", what, folder)
+        if what:
+            log.info("Preparing %s, once, in %s", what, folder)
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):

@@ -92,7 +92,7 @@ def find_files(inputs: Inputs) -> list[File]:
     """Each file once, in a fixed order. Folders and globs leave out, and log, what is plainly not data."""
     files: list[File] = []
     for pattern in split_inputs(inputs):
-        with _reporting_faults(_without_secrets(pattern)):
+        with _reporting_faults(without_secrets(pattern)):
             files += _expand(pattern)
     if not files:
         raise UserError("no input was given: name a file, a folder or a glob")
@@ -129,7 +129,7 @@ def _expand(pattern: str) -> list[File]:
     try:
         system, path = fsspec.url_to_fs(pattern)
     except (ImportError, ValueError) as error:
-        raise UserError(f"{pattern}: cannot open this kind of address: {error}") from None
+        raise UserError(f"{without_secrets(pattern)}: cannot open this kind of address: {error}") from None
     if _is_web(pattern) or system.isfile(path):
         return [_describe(system, system.info(path), pattern, name=pattern)]
     if system.isdir(path):
@@ -171,11 +171,13 @@ def _expand(pattern: str) -> list[File]:
 def _describe(system: Any, info: dict[str, Any], pattern: str, name: str = "") -> File:
     local = "local" in system.protocol
     path = info["name"] if local else system.unstrip_protocol(info["name"])
-    stamp = json.dumps({key: info[key] for key in info if key != "url"}, sort_keys=True, default=str)
-    return File(_without_secrets(name or path), os.path.realpath(path) if local else path, pattern, stamp)
+    # A local file's mode, links and inode change while its content does not.
+    keys = ("size", "mtime") if local else info.keys() - {"url"}
+    stamp = json.dumps({key: info[key] for key in keys}, sort_keys=True, default=str)
+    return File(without_secrets(name or path), os.path.realpath(path) if local else path, pattern, stamp)
 
 
-def _without_secrets(address: str) -> str:
+def without_secrets(address: str) -> str:
     """Names end up in logs and stores, so they lose a URL's password and signature."""
     return re.sub(r"(?<=://)[^/]*@|[?].*", "", address) if _is_web(address) else address
 

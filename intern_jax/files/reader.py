@@ -43,7 +43,9 @@ class Record(NamedTuple):
             return self.value[alike[0]]
         fields = ", ".join(f"{key!r:.40}" for key in itertools.islice(self.value, 20)) or "none"
         advice = ", or put the header in the first row" if re.search(r"[.][ct]sv\b", self.file.lower()) else ""
-        raise UserError(f"{self.place}: no field {name!r}; its fields are {fields}: name the right one{advice}")
+        raise UserError(
+            f"{self.place}: no field {name!r}; its fields are {fields}: name the right one (text_field){advice}"
+        )
 
     def text(self, field: str) -> str:
         """The record if it is a string, and otherwise its `field`, where null counts as empty."""
@@ -272,10 +274,17 @@ def _parquet_rows(file: File, fields: Collection[str]) -> _Values:
             # With a field missing, all are read, so that the message can list them.
             columns = list(fields) if fields and set(fields) <= set(table.schema_arrow.names) else None
             batches = table.iter_batches(256, columns=columns, use_threads=False)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            yield from enumerate((_as_written(row) for batch in batches for row in batch.to_pylist()), 1)
         except ValueError as error:
             cause = " ".join(str(error).split())
             raise UserError(f"{file.name} is not sound Parquet ({cause}): fetch or write it again") from None
+
+
+def _as_written(value: Any, is_row: bool = True) -> Any:
+    """Parquet gives each nested object the fields of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _as_written(item, False) for key, item in value.items() if is_row or item is not None}
+    return [_as_written(item, False) for item in value] if isinstance(value, list) else value
 
 
 def _too_long(file: File, line: int) -> UserError:

@@ -1,5 +1,6 @@
 """Continuous batching: prompts wait for a slot in the cache, and a reply that ends frees its slot for the next."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,8 @@ from intern_jax.generation.cache import Chunk, Slots, empty_cache
 from intern_jax.generation.decoder import Decoder
 from intern_jax.generation.sampling import Filter, Sampling
 from intern_jax.text.streaming import TextStream
+
+_NARROWEST = 16  # Fewer rows are no quicker, as reading the weights then takes the time.
 
 
 @dataclass
@@ -97,23 +100,37 @@ class Batcher:
         self._cache = prefill(self._decoder, self._cache, jax.tree.map(np.ravel, chunk))
 
     def _decode(self, most: int) -> list[Reply]:
-        count = self._own_slots * len(self._reading)
-        slots = Slots(*np.zeros((4, count), np.int32), np.zeros((count, 2), np.uint32))  # type: ignore[call-arg]
-        for job in self._writing:
+        width, rows = self._rows()
+        count = width * len(self._reading)
+        slots = Slots(*np.zeros((5, count), np.int32), np.zeros((count, 2), np.uint32))  # type: ignore[call-arg]
+        for job, row in zip(self._writing, rows, strict=True):
             ids, length = job.reply.ids, len(job.prompt)
-            last = ids[-1] if ids else job.prompt[-1]
-            values = last, length + len(ids) - 1, length, self._sampling.max_new_tokens - len(ids), job.seed
+            last, remaining = ids[-1] if ids else job.prompt[-1], self._sampling.max_new_tokens - len(ids)
+            values = job.slot % self._own_slots, last, length + len(ids) - 1, length, remaining, job.seed
             for array, value in zip(slots, values, strict=True):
-                array[job.slot] = value
+                array[row] = value
         decode = steps.compiled(steps.decode, self._decoder.mesh)
         self._cache, drawn = decode(self._decoder, self._cache, slots, self._filter, self._stops, np.int32(most))
         tokens, log_probabilities = (array.tolist() for array in jax.device_get(drawn))
         grown = self._writing
-        for job in grown:
-            self._extend(job, tokens[job.slot], log_probabilities[job.slot])
+        for job, row in zip(grown, rows, strict=True):
+            self._extend(job, tokens[row], log_probabilities[row])
         self._writing = [job for job in grown if not job.reply.finish]
         self._free.extend(job.slot for job in grown if job.reply.finish)
         return [job.reply for job in grown]
+
+    def _rows(self) -> tuple[int, list[int]]:
+        """How many rows each replica decodes, and each writing job's row among all.
+
+        On a CPU an idle row costs as much as a busy one, so the last replies move to a narrower batch.
+        """
+        if self._decoder.mesh.device.platform != "cpu":
+            return self._own_slots, [job.slot for job in self._writing]
+        counters = [itertools.count() for _ in self._reading]
+        places = [(replica := job.slot // self._own_slots, next(counters[replica])) for job in self._writing]
+        needed = max(_NARROWEST, *map(next, counters))
+        width = min((w for w in (self._own_slots // 2, self._own_slots // 4) if w >= needed), default=self._own_slots)
+        return width, [replica * width + row for replica, row in places]
 
     def _extend(self, job: Job, tokens: list[int], log_probabilities: list[float]) -> None:
         reply = job.reply

@@ -44,8 +44,9 @@ class Chunk(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """One token for each slot."""
+    """One token for each slot that a step works on."""
 
+    slots: Int[Any, " slots"]  # its place in the cache
     tokens: Int[Any, " slots"]  # the last one, which is not in the cache yet
     positions: Int[Any, " slots"]
     prompt_lengths: Int[Any, " slots"]
@@ -54,11 +55,11 @@ class Slots(NamedTuple):
 
     def attend(self, backend: str, stored: Stored, query: Queries, new: Stored) -> tuple[Queries, Stored]:
         live = self.remaining > 0
-        stored = _write(stored, new, jnp.where(live, jnp.arange(len(live)), -1), self.positions)
+        stored = _write(stored, new, jnp.where(live, self.slots, -1), self.positions)
         lengths = jnp.where(live, self.positions + 1, 0)
         # That back end's tiles span the batch, so it would read every slot as far as the longest.
         if backend == "xla":
-            return _attend_pages(query, stored, lengths), stored
+            return _attend_pages(query, stored, self.slots, lengths), stored
         return _attend_in_place(backend, query, stored, lengths), stored
 
 
@@ -85,7 +86,9 @@ def _attend_in_place(backend: str, query: Queries, stored: Stored, lengths: Int[
     return passes(backend)[0](*rows, visible_until, capacity, 0)[0].reshape(query.shape)
 
 
-def _attend_pages(query: Queries, stored: Stored, lengths: Int[Array, " slots"]) -> Queries:
+def _attend_pages(
+    query: Queries, stored: Stored, places: Int[Array, " slots"], lengths: Int[Array, " slots"]
+) -> Queries:
     """Numbers the pages in use, of all slots, and folds them into a running softmax a few at a time."""
     count, groups, _, size = query.shape
     ends = jnp.cumsum(pages := -(-lengths // _PAGE))
@@ -95,7 +98,7 @@ def _attend_pages(query: Queries, stored: Stored, lengths: Int[Array, " slots"])
         numbers = jnp.minimum(wanted := step * at_once + jnp.arange(at_once), ends[-1] - 1)
         slots = (numbers[:, None] >= ends).sum(1)
         page = numbers - (ends - pages)[slots]
-        key, value = (x.reshape(count, groups, -1, _PAGE, size)[slots, :, page] for x in stored)
+        key, value = (x.reshape(len(x), groups, -1, _PAGE, size)[places[slots], :, page] for x in stored)
         used = jnp.where(wanted == numbers, lengths[slots] - page * _PAGE, 0)
         scores = jnp.einsum("pgqd,pgkd->pgqk", query[slots], key, preferred_element_type=jnp.float32) * size**-0.5
         scores = jnp.where(jnp.arange(_PAGE) < used[:, None, None, None], scores, -jnp.inf)

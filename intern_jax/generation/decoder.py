@@ -45,6 +45,9 @@ def decoder_for(model: InternLM2, *, consume: bool = False) -> Decoder:
     if [id(source()) for source in sources] != list(map(id, arrays)):
         _prepared.pop(model, None)
         _prepared[model] = list(map(weakref.ref, arrays)), prepare(model, consume)
+    elif consume:
+        for stack in jax.tree.leaves(model.weights["layers"]):
+            stack.delete()
     return _prepared[model][1]
 
 

@@ -56,6 +56,12 @@ def _growing(
     stop_ids = vocabulary.stop_ids if sampling.stop_ids is None else sampling.stop_ids
     stops = np.isin(np.arange(rows), _checked_ids(stop_ids, rows, "stop_ids"))
     jobs = list(_jobs(prompts, sampling.seed, rows))
+    rope = model.config.rope
+    if rope.scaling != "dynamic" and (long := [job for job in jobs if len(job.prompt) > rope.context]):
+        raise UserError(
+            f"prompt {long[0].reply.index + 1} has {len(long[0].prompt):,} tokens, "
+            f"and the model's context holds {rope.context:,}: shorten it"
+        )
     decoder, filter = decoder_for(model), sampling.filter(vocabulary.size)
     for (count, capacity), group in _by_cache_shape(decoder, jobs, sampling.max_new_tokens, slots):
         # Unnamed, so that its cache is freed before the next is made.

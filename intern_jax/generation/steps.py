@@ -43,7 +43,7 @@ def compiled(program: Callable, mesh: Mesh) -> Any:
 def prefill(decoder: Decoder, cache: Cache, chunk: Chunk) -> Cache:
     stored, rows = decoder.mesh.spec(CACHE_AXES), decoder.mesh.spec(("rows",))
     run = decoder.mesh.per_device(
-        lambda *inputs: _forward(*inputs)[1], (decoder.partition_specs(), stored, rows), stored
+        lambda *inputs: _forward(*inputs)[1], (decoder.partition_specs(), stored, rows), stored, decoder.compute.dtype
     )
     return run(decoder, cache, chunk)
 
@@ -54,7 +54,8 @@ def decode(
     """Up to `steps` tokens for each slot, and fewer once all have finished."""
     stored, rows, whole = (decoder.mesh.spec(axes) for axes in (CACHE_AXES, ("rows",), ()))
     in_specs = decoder.partition_specs(), stored, rows, whole, whole, whole
-    return decoder.mesh.per_device(_decode, in_specs, (stored, whole))(decoder, cache, slots, filter, stops, steps)
+    run = decoder.mesh.per_device(_decode, in_specs, (stored, whole), decoder.compute.dtype)
+    return run(decoder, cache, slots, filter, stops, steps)
 
 
 def _decode(

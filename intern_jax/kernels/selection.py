@@ -21,6 +21,7 @@ _NEEDS = {
     "cudnn": "an Ampere or later NVIDIA GPU, bfloat16 or float16, and a head size that is a multiple of 8 up to 128",
     "xla": "nothing",
 }
+BACKENDS = tuple(_NEEDS)
 # Several times what rounding causes. GPUs round float32 products to float16's precision.
 TOLERANCE = {"bfloat16": 3e-2, "float16": 5e-3, "float32": 5e-3}
 

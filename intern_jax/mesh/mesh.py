@@ -45,7 +45,7 @@ class Mesh:
 
     @classmethod
     def build(cls, config: MeshConfig, work: Workload, devices: Sequence[jax.Device] | None = None) -> "Mesh":
-        ordered = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+        ordered = sorted(devices or jax.devices(), key=_place_in_cluster)
         layout = resolve_layout(config, len(ordered), work)
         replicas, heads = layout.data // layout.zero_group, layout.sequence // layout.ring
         shape = (replicas, layout.pipeline, layout.zero_group, layout.ring, heads, layout.tensor)
@@ -69,9 +69,17 @@ class Mesh:
     def sharding(self, axes: LogicalAxes = ()) -> NamedSharding:
         return NamedSharding(self.devices, self.spec(axes))
 
-    def per_device[F: Callable](self, function: F, in_specs: Any, out_specs: Any) -> F:
+    def per_device[F: Callable](self, function: F, in_specs: Any, out_specs: Any, dtype: str | None = None) -> F:
+        """`dtype` is the compute type. GPUs would otherwise round float32 operands to 10 bits."""
+        if dtype == "float32":
+            function = jax.default_matmul_precision("float32")(function)
         # Pallas kernels do not declare how their outputs vary, so that check has to be off.
         return jax.shard_map(function, mesh=self.devices, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def _place_in_cluster(device: jax.Device) -> tuple[int, int, int]:
+    # On GPUs a slice is an NVLink domain. A launcher may deal processes round the nodes.
+    return getattr(device, "slice_index", 0), device.process_index, device.id
 
 
 def in_use(*axes: str) -> tuple[str, ...]:

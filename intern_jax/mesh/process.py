@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from pathlib import Path
 
 import jax
 
@@ -15,11 +16,13 @@ def allow_gpu_memory() -> None:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
 
 
-def prepare_process() -> None:
+def prepare_process(shared_folder: Path | None = None) -> None:
     """Keeps compiled programs on disk, and on a CPU keeps freed memory."""
     allow_gpu_memory()
     if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        # Hosts tune a program together, so one that found it on a disk of its own would leave the others waiting.
+        folder = cache_folder() if jax.process_count() == 1 else shared_folder
+        jax.config.update("jax_compilation_cache_dir", folder and str(folder / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
         # XLA allocates a step's buffers anew each time. By default glibc maps them afresh, and every page faults.

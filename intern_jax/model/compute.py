@@ -3,7 +3,8 @@
 import jax
 
 from intern_jax.errors import UserError
-from intern_jax.kernels.selection import choose_backend, verified_backend
+from intern_jax.kernels.selection import BACKENDS, choose_backend, verified_backend
+from intern_jax.mesh.hosts import highest_on_any_host
 from intern_jax.mesh.mesh import Mesh
 from intern_jax.model.config import Compute, ModelConfig
 
@@ -19,4 +20,6 @@ def compute_for(config: ModelConfig, mesh: Mesh, dtype: str = "auto", attention:
     if device not in jax.devices():
         return Compute(dtype, choose_backend(attention, device, dtype, config.head_width))
     local = jax.local_devices()[0]
-    return Compute(dtype, verified_backend(attention, local, dtype, config.heads, config.kv_heads, config.head_width))
+    verified = verified_backend(attention, local, dtype, config.heads, config.kv_heads, config.head_width)
+    # Hosts must run one program, so all take the slowest back end that any had to fall back on.
+    return Compute(dtype, BACKENDS[int(highest_on_any_host(BACKENDS.index(verified)))])

@@ -1,5 +1,6 @@
 """What the model is, and how it is computed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,13 +20,22 @@ class RopeConfig:
         if self.base <= 1 or self.factor < 1 or self.max_positions < 1:
             raise UserError(f"RoPE needs a base above 1, and a factor and max_positions of at least 1: got {self}")
 
+    @property
+    def context(self) -> int:
+        """The length that the model is made for. Dynamic scaling also reaches beyond it."""
+        return int(self.max_positions * (1 if self.scaling == "none" else self.factor))
+
 
 @dataclass(frozen=True)
 class LoraConfig:
     rank: int = 0  # 0: all weights are trained
     alpha: float | None = None  # None: twice the rank
+    # Tokens whose rows of the head are trained too: a base model cannot tell its unused chat tokens apart.
+    tokens: Sequence[int] | None = None  # None: the tokenizer's chat and stop tokens
 
     def __post_init__(self) -> None:
+        if self.tokens is not None:
+            object.__setattr__(self, "tokens", tuple(self.tokens))  # A config has to be hashable.
         require_at_least(0, "model.lora.", self, "rank")
         require_at_least(1e-6, "model.lora.", self, "alpha")
 
@@ -60,12 +70,18 @@ class ModelConfig:
             raise UserError(f"model.width ({self.width}) is not a multiple of model.heads ({self.heads})")
         if self.head_width % 2 or self.head_width < 4:
             raise UserError(f"the heads have size {self.head_width}: RoPE needs an even size of at least 4")
+        if self.vocab_size and not all(0 <= token < self.vocab_size for token in self.lora.tokens or ()):
+            raise UserError(f"model.lora.tokens is {self.lora.tokens}: use ids below {self.vocab_size}")
         if self.tie_embeddings and self.normalize_head:
             raise UserError("model.tie_embeddings and model.normalize_head exclude each other: turn one off")
 
     @property
     def head_width(self) -> int:
         return self.head_size or self.width // self.heads
+
+    @property
+    def head_name(self) -> str:
+        return "tok_embeddings" if self.tie_embeddings else "output"
 
     @property
     def queries_per_group(self) -> int:

@@ -10,6 +10,7 @@ from flax import nnx
 from jax import lax
 from jax import numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from intern_jax.errors import UserError
@@ -22,6 +23,7 @@ from intern_jax.mesh.mesh import RING, TENSOR, Mesh
 from intern_jax.mesh.weights import WorkingWeight, fetch, working_weight
 from intern_jax.model import rope
 from intern_jax.model.config import Compute, ModelConfig
+from intern_jax.model.lora import with_rows
 from intern_jax.model.weights import Weights, WeightSpec, weight_specs
 
 # What each rematerialisation policy keeps for the backward pass, besides a layer's input.
@@ -115,6 +117,8 @@ class InternLM2(nnx.Module):
         self.norm = nnx.Param(weights["norm"])
         if not config.tie_embeddings:
             self.output = nnx.Param(weights["output"])
+        if "lora_rows" in weights:
+            self.lora_rows = nnx.Param(weights["lora_rows"])
 
     @property
     def weights(self) -> Weights:
@@ -137,7 +141,7 @@ class InternLM2(nnx.Module):
 
     def embed(self, tokens: Int[Array, "rows part"]) -> Float[Array, "rows own width"]:
         # In float32, because a frequent token's gradient is a sum of thousands of terms.
-        table = fetch(self.tok_embeddings, dtype=jnp.float32)[...]
+        table = self._table("tok_embeddings", jnp.float32)
         local = tokens - lax.axis_index(TENSOR) * len(table)
         rows = table.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         return scatter_tokens(rows.astype(self.compute.dtype))
@@ -167,8 +171,15 @@ class InternLM2(nnx.Module):
         return rms_norm(x, fetch(self.norm)[...], config.norm_epsilon)
 
     def head(self) -> Float[Array, "own_vocabulary width"]:
-        matrix = fetch(self.tok_embeddings if self.config.tie_embeddings else self.output)[...]
+        matrix = self._table(self.config.head_name)
         return unit_rows(matrix) if self.config.normalize_head else matrix
+
+    def _table(self, name: str, dtype: DTypeLike | None = None) -> Float[Array, "own_vocabulary width"]:
+        table = fetch(getattr(self, name), dtype=dtype)[...]
+        if name != self.config.head_name or not hasattr(self, "lora_rows"):
+            return table
+        rows = fetch(self.lora_rows, dtype=dtype)[...]
+        return with_rows(self.config.lora, table, rows, first=lax.axis_index(TENSOR) * len(table))
 
     def __call__(self, tokens: Int[ArrayLike, "rows length"]) -> Float[Array, "rows length vocabulary"]:
         """Float32 logits of causal rows."""
@@ -195,6 +206,7 @@ def _logits(model: InternLM2, tokens: Int[Array, "rows length"]) -> Float[Array,
         mesh.per_device,
         in_specs=(model.partition_specs(), mesh.spec(("rows",))),
         out_specs=mesh.spec(("own_rows", "own_length", "vocabulary")),
+        dtype=model.compute.dtype,
     )
     def logits(weights: Weights, tokens: Array) -> Array:
         working = model.with_weights(model.working_weights(weights))

@@ -10,11 +10,20 @@ from intern_jax.model.config import LoraConfig
 
 def trainable(tree: dict[str, Any]) -> dict[str, Any]:
     """Of anything nested as the weights are, the part that training changes."""
-    return {"layers": {"lora": tree["layers"]["lora"]}} if "lora" in tree["layers"] else tree
+    if "lora" not in tree["layers"]:
+        return tree
+    return {"layers": {"lora": tree["layers"]["lora"]}} | {name: tree[name] for name in tree.keys() & {"lora_rows"}}
 
 
 def with_trainable(tree: dict[str, Any], part: dict[str, Any]) -> dict[str, Any]:
     return tree | part | {"layers": tree["layers"] | part["layers"]}
+
+
+def with_rows(
+    config: LoraConfig, table: Float[Array, "vocabulary width"], rows: Float[Array, "tokens width"], first: Any = 0
+) -> Float[Array, "vocabulary width"]:
+    """`table` may be the part of the head that starts at token `first`."""
+    return table.at[jnp.array(config.tokens) - first].add(rows, mode="drop", wrap_negative_indices=False)
 
 
 def merged(

@@ -58,6 +58,8 @@ def weight_specs(config: ModelConfig) -> Weights:
     if rank := config.lora.rank:
         matrices = {name: spec for name, spec in specs["layers"].items() if spec.kind != "norm"}
         specs["layers"]["lora"] = {name: _adapter(spec, rank) for name, spec in matrices.items()}
+        if config.lora.tokens:
+            specs["lora_rows"] = WeightSpec((len(config.lora.tokens), width), (None, None), "lora_up")
     return specs if config.tie_embeddings else specs | {"output": table}
 
 

@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from intern_jax.checkpoints.loading import open_model
 from intern_jax.errors import UserError
+from intern_jax.mesh.layout import resolve_layout
 from intern_jax.mesh.virtual import virtual_h100s
 from intern_jax.model.config import ModelConfig
 from intern_jax.planning import estimate
@@ -14,7 +16,7 @@ from intern_jax.planning.job import Job
 from intern_jax.planning.schedule import Schedule
 from intern_jax.planning.traffic import Transfer
 from intern_jax.training.blueprint import NEW_VOCABULARY, Blueprint, model_config, phase_models
-from intern_jax.training.config import TrainConfig
+from intern_jax.training.config import TrainConfig, phase_settings
 
 # What XLA allows itself of an H100's 85 GB. A program that needs more compiles all the same.
 MEMORY_LIMIT = 68e9
@@ -55,6 +57,16 @@ def phase_to_plan(config: TrainConfig, phase: str) -> tuple[TrainConfig, ModelCo
     if phase not in phases:
         raise UserError(f"the config has no phase {phase!r}: use one of {', '.join(phases)}")
     return phases[phase]
+
+
+def refusals(config: TrainConfig, gpus: int) -> Iterator[str]:
+    """Why `train` would refuse any of the phases on this many GPUs."""
+    for settings in phase_settings(config):
+        phase, model = phase_to_plan(config, settings.name)
+        try:
+            resolve_layout(phase.mesh, gpus, model.workload(phase.seq_len, phase.batch_size, phase.micro_batches))
+        except UserError as error:
+            yield f"Phase {settings.name} would be refused: {error}"
 
 
 def draw_job(config: TrainConfig, model: ModelConfig, gpus: int) -> tuple[Blueprint, Job]:

@@ -158,7 +158,14 @@ class ChatFormat:
             except UserError:
                 continue
             after_call, result, _ = text.partition("Sample argument")[2].partition("Sample result")
-            if "Sample function" in text and result and self._stops.intersection(self._control.findall(after_call)):
+            # A template's own syntax is of use only if calls in it can be read back.
+            is_readable = preamble == AS_ACTIONS or "<tool_call>" in text
+            if (
+                is_readable
+                and "Sample function" in text
+                and result
+                and self._stops.intersection(self._control.findall(after_call))
+            ):
                 return preamble
         return ""
 

@@ -61,6 +61,8 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Adds no BOS, and never gives a control token: text that spells one stays text."""
+        if not isinstance(text, str):
+            raise UserError(f"encode takes one text, not a {type(text).__name__}: use encode_batch or encode_chat")
         return self.encode_batch([text], threads=1)[0].tolist()
 
     def encode_batch(self, texts: Sequence[str], threads: int) -> list[np.ndarray]:

@@ -20,7 +20,7 @@ _EXCERPT_OVERHEAD = 32  # Counted against the sample, so that a corpus of tiny t
 _WORDS = r" ?[\p{L}\p{M}]{1,24}|\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,24}\n?|\s{1,64}(?!\S)|\s"
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+def train_tokenizer(texts: Iterable[str], vocab_size: int, *, exact: bool = True) -> Tokenizer:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     smallest = len(alphabet) + len(_CONTROL)
     if vocab_size < smallest:
@@ -41,7 +41,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
         vocab_size=reachable, special_tokens=_CONTROL, initial_alphabet=alphabet, show_progress=False
     )
     model.train_from_iterator(sample, trainer)
-    if (found := model.get_vocab_size()) < vocab_size:
+    if exact and (found := model.get_vocab_size()) < vocab_size:
         raise UserError(f"the text yields only {found} tokens, not {vocab_size}: give more text or lower vocab_size")
     model.post_processor = processors.TemplateProcessing(
         single=[_BOS, "$A"], pair=[_BOS, "$A", _BOS, "$B"], special_tokens=[(_BOS, model.token_to_id(_BOS))]

@@ -75,10 +75,15 @@ class ReplyParser:
             return self._decoded(self._decoder.flush()) + self._marker(self._markers[token])
         return self._decoded(self._decoder.add(token))
 
-    def finish(self) -> list[str | Call]:
-        pieces = self._decoded(self._decoder.flush())
+    def finish(self, stopped: bool = False) -> list[str | Call]:
+        """`stopped` says that the reply ended in a way that the tokenizer does not know, such as a stop string."""
+        pieces, self.stopped = self._decoded(self._decoder.flush()), self.stopped or stopped
         if self.stopped:
-            return pieces + self._text(self._held) + self._close()
+            pieces += self._text(self._held)
+        if self._reads_tags and self._body and self._body.lstrip()[:1] not in ("", "{", "`"):
+            return [*pieces, self._start + self._body]  # Prose that mentions the tag.
+        if self.stopped:
+            return pieces + self._close()
         if self._body is not None:  # Half of a program may be valid, and do the wrong thing.
             pieces.append(MalformedCall(self._tool, self._body.strip(), "was cut off"))
         return pieces

@@ -126,7 +126,7 @@ class TrainConfig:
         if self.epochs <= 0:
             raise UserError(f"epochs is {self.epochs}: it must be above 0")
         if self.steps and self.epochs != 1:
-            raise UserError("steps and epochs are both set: set steps=0 to go by epochs")
+            raise UserError("steps and epochs are both set: keep one")
         if not self.steps and (self.phases or self.ramp.steps):
             raise UserError("steps is 0, which goes by epochs, but phases and a ramp need a number of steps: set one")
         if self.seed >= 2**31:

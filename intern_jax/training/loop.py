@@ -20,7 +20,7 @@ from intern_jax.checkpoints.manager import CheckpointManager
 from intern_jax.checkpoints.workdir import Workdir
 from intern_jax.data.prefetch import prefetched
 from intern_jax.errors import UserError
-from intern_jax.mesh.hosts import is_first_host, wait_for_all_hosts
+from intern_jax.mesh.hosts import highest_on_any_host, is_first_host, on_first_host, wait_for_all_hosts
 from intern_jax.settings import differences
 from intern_jax.training.alerts import Alerts
 from intern_jax.training.config import TrainConfig
@@ -75,6 +75,11 @@ class Loop:
 
     def run(self, on_start: Callable[[], None]) -> bool:
         """Returns whether the run is complete. `on_start` is called once the config is known to fit the run."""
+        identity = self._identity(self.config.steps)
+        changes = differences(on_first_host(lambda: identity), identity)
+        if highest_on_any_host(bool(changes)):
+            cause = f"{changes[0]} here" if changes else "see the others' logs"
+            raise UserError(f"the hosts' data or settings differ ({cause}): give all the same files and flags")
         self._restore()
         if self.progress.step >= self.config.steps:
             logger.info("%s has already reached step %d: raise `steps` to go on", self.workdir.path, self.progress.step)
@@ -181,7 +186,7 @@ class Loop:
         def abstract_for(record: dict[str, Any]) -> State:
             step = record["progress"]["step"]
             if changes := differences(record["identity"], self._identity(step)):
-                advice = "restore the setting, or name a new --workdir"
+                advice = f"undo that, make the change in a phase from step {step} on, or name a new --workdir"
                 raise UserError(f"{self.workdir.path} holds another run: {'; '.join(changes[:4])}: {advice}")
             return self._phase_at(step).abstract_state()
 

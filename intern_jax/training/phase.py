@@ -62,8 +62,8 @@ class NextTokenPhase:
             return
         config, model, start = self._settings.config, self._blueprint.model, time.perf_counter()
         logger.info(
-            "Phase %s: steps %d to %d, %d rows of %d tokens, micro_batches=%d, %s, mesh %s zero=%d. Compiling",
-            *(self.name, self.steps.start + 1, self.steps.stop, config.batch_size, config.seq_len),
+            "Phase %s, up to step %d: %d rows of %d tokens, micro_batches=%d, %s, mesh %s zero=%d. Compiling",
+            *(self.name, self.steps.stop, config.batch_size, config.seq_len),
             *(self.plan.micro_batches, model.compute.dtype, describe(model.mesh.layout), model.mesh.layout.zero),
         )
         self._step = self._trainer.compile_step(self._blueprint.abstract_batch())

@@ -1,4 +1,4 @@
-"""The report's three-phase pre-training, which the recipes in `configs/` size. Comments mark the values that are ours."""
+"""The report's three phases, which the recipes in `configs/` size. Comments mark the values that are ours."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def three_phases(
                 "start": capability_start,
                 "batch_size": capability_batch_tokens // _LONG,
                 # Ours: on from where the first curve ends. The report says only that the rate is smaller.
-                "optimizer": {"learning_rate": 3e-5, "warmup_fraction": 0},
+                "optimizer": {"learning_rate": 3e-5, "warmup_steps": 0},
             },
         },
         # Ours.

@@ -41,12 +41,14 @@ class Speedometer:
 
 def show(line: Line, steps: int) -> None:
     left = datetime.timedelta(seconds=round((steps - line["step"]) * line["step_seconds"]))
+    passes = max((count for name, count in line.items() if name.startswith("passes/")), default=0)
     parts = [
         f"step {line['step']:>{len(str(steps))}}/{steps}",
         f"loss {line['loss']:.4f}",
         f"{line['tokens_per_second']:,.0f} tokens/s",
         *([f"MFU {line['mfu']:.1%}"] if "mfu" in line else []),
         f"{line['memory_gb']:.1f} GB",
+        *([f"{passes:.1f} passes"] if passes > 1 else []),
         f"{left} left",
         *([f"validation loss {line['validation_loss']:.4f}"] if "validation_loss" in line else []),
     ]

@@ -122,8 +122,8 @@ class Trainer:
         return jax.tree.map(lambda x: x.reshape(len(x) // group, -1, *x.shape[2:]), batch)
 
     def _per_device(self, function: Any, out_specs: Any) -> Any:
-        mesh = self.model.mesh
-        return mesh.per_device(function, (self.model.partition_specs(), mesh.spec(BATCH_AXES)), out_specs)
+        in_specs = self.model.partition_specs(), self.model.mesh.spec(BATCH_AXES)
+        return self.model.mesh.per_device(function, in_specs, out_specs, self.model.compute.dtype)
 
     def _shardings(self) -> State:
         return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state())

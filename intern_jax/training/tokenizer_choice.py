@@ -3,7 +3,6 @@
 import logging
 from pathlib import Path
 
-from intern_jax.checkpoints.loading import StoredModel, tokenizer_of
 from intern_jax.checkpoints.saved import complete_steps
 from intern_jax.checkpoints.workdir import Workdir
 from intern_jax.data.config import DEMO_TEXT
@@ -19,9 +18,8 @@ from intern_jax.training.config import TrainConfig
 logger = logging.getLogger(__name__)
 
 
-def existing_tokenizer(config: TrainConfig, pretrained: StoredModel | None) -> Tokenizer | None:
-    """The one named, or else the model's, or else the token store's."""
-    models = tokenizer_of(config.init_from, pretrained.config) if pretrained else None
+def existing_tokenizer(config: TrainConfig, models: Tokenizer | None) -> Tokenizer | None:
+    """The one named, or else `models`, that of `init_from`, or else the token store's."""
     if config.tokenizer:
         named = load_tokenizer(config.tokenizer)
         if models and models.fingerprint != named.fingerprint:
@@ -47,5 +45,6 @@ def own_tokenizer(config: TrainConfig, vocab_size: int, workdir: Workdir) -> Tok
         return None
     if workdir.tokenizer.exists() and complete_steps(workdir.checkpoints(config.checkpoint.directory)):
         return load_tokenizer(workdir.tokenizer)
-    logger.info("Training a tokenizer of %d tokens on the data", vocab_size)
-    return train_tokenizer((text for _, text in read_texts(files, data.text_field)), vocab_size)
+    logger.info("Training a tokenizer of up to %d entries on the data", vocab_size)
+    # A short text yields fewer, and the model's spare rows do no harm.
+    return train_tokenizer((text for _, text in read_texts(files, data.text_field)), vocab_size, exact=False)

@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterator
 _STANDARD_ERROR = 2
 # Time for the alert to go out, before the kernel ends a process whose interpreter is stuck too.
 _GRACE_SECONDS = 20
+# Beyond Orbax's own limit on a save, so that a pause ends only if it is stuck.
+_PAUSE_SECONDS = 2 * 3600
 
 
 class Watchdog:
-    """Watches only inside `watching`, so compiling and saving can take as long as they need."""
+    """Watches only inside `watching`, so compiling can take as long as it needs."""
 
     def __init__(self, seconds: float, alert: Callable[[str], None]) -> None:
         self._seconds, self._alert = seconds, alert
@@ -39,17 +41,17 @@ class Watchdog:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        was_armed = self._deadline is not None
-        self._disarm()
+        if self._deadline is not None:
+            self._arm(extra=_PAUSE_SECONDS)
         yield
-        if was_armed:
-            self._arm()
+        self.beat()
 
-    def _arm(self) -> None:
-        self._deadline = time.monotonic() + self._seconds
+    def _arm(self, extra: float = 0) -> None:
+        seconds = self._seconds + extra
+        self._deadline = time.monotonic() + seconds
         # Neither needs the GIL. Faulthandler's own exit has status 1, which would pass for a user's mistake.
-        faulthandler.dump_traceback_later(self._seconds + _GRACE_SECONDS - 1, file=_STANDARD_ERROR)
-        signal.alarm(math.ceil(self._seconds + _GRACE_SECONDS))
+        faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS - 1, file=_STANDARD_ERROR)
+        signal.alarm(math.ceil(seconds + _GRACE_SECONDS))
 
     def _disarm(self) -> None:
         if self._deadline is not None:

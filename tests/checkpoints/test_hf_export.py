@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -86,3 +87,10 @@ def test_transformers_gives_our_logits_and_ids(trained, tmp_path, peer_python):
     np.testing.assert_allclose(theirs["long"], tiny.expected()["long_logits"], atol=1e-4, rtol=0)
     tiny.assert_close(logits(SMOLLM, english), theirs["smollm"], 2e-5)
     np.testing.assert_array_equal(theirs["tied"], theirs["smollm"])
+
+
+def test_export_keeps_the_stop_tokens_of_a_generation_config(tmp_path):
+    source = shutil.copytree(tiny.FOLDER, tmp_path / "model")
+    (source / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    intern_jax.export_model(source, tmp_path / "out")
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [7, 9]

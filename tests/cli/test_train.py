@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,9 @@ from intern_jax.__main__ import main
 from intern_jax.cli.config_flags import read_config
 from intern_jax.data.config import DataConfig
 from intern_jax.data.pretraining import open_data
+from intern_jax.model.config import ModelConfig
+from intern_jax.settings import updated
+from intern_jax.training.claim import resolved_config
 from intern_jax.training.config import TrainConfig
 from tests import tiny
 
@@ -81,7 +85,7 @@ def test_training_goes_on_from_a_model_on_internevo_files(files, tmp_path):
         ({"optimizer.lr": 3}, "no setting optimizer.lr"),
         ({"model.depth": 3}, "no setting model.depth"),
         ({"steps": "many"}, "steps is 'many': it must be a whole number"),
-        ({"steps": 0}, "steps is 0"),
+        ({"steps": -1}, "steps is -1"),
         ({"dtype": "int8"}, "one of auto, bfloat16, float32"),
         ({"mesh": 2}, "mesh is a group"),
         ({"model.heads": 3}, "model.heads (3)"),
@@ -164,3 +168,57 @@ def test_a_run_on_real_books_beats_a_unigram_model(real_data, tmp_path):
     )
     print(f"held-out loss {metrics(tmp_path)[-1]['validation_loss']:.3f}, unigram {unigram:.3f}")
     assert metrics(tmp_path)[-1]["validation_loss"] < unigram
+
+
+def train_small(workdir, files, settings=None):
+    small = SMALL | {"data.train": files / "store300", "checkpoint.every": 1}
+    return main(["train", f"--workdir={workdir}", *flags(small | (settings or {}))])
+
+
+def test_a_run_resumes_after_the_model_it_started_from_is_gone(files, tmp_path):
+    assert train_small(tmp_path / "first", files) == 0
+    start = {"init_from": tmp_path / "first/checkpoints/2"}
+    assert train_small(tmp_path / "second", files, start) == 0
+
+    copied = shutil.copytree(tmp_path / "first/checkpoints/2", tmp_path / "elsewhere/2")
+    with pytest.raises(intern_jax.UserError, match="copy the run's `tokenizer` folder"):
+        intern_jax.export_model(copied, tmp_path / "out")
+    shutil.copytree(tmp_path / "first/tokenizer", copied / "tokenizer")
+    intern_jax.export_model(copied, tmp_path / "out")
+    assert intern_jax.load_tokenizer(tmp_path / "out").vocab_size == 300
+
+    shutil.rmtree(tmp_path / "first")
+    assert train_small(tmp_path / "second", files, start | {"steps": 3}) == 0
+    assert metrics(tmp_path / "second")[-1]["step"] == 3
+
+
+def test_arrays_that_lost_their_record_are_never_deleted(files, tmp_path, capsys):
+    assert train_small(tmp_path, files, {"steps": 3}) == 0
+    (tmp_path / "checkpoints/3/record.json").unlink()
+    assert train_small(tmp_path, files, {"steps": 3}) == 0
+    assert (tmp_path / "checkpoints/3.damaged/state").is_dir()
+    for record in tmp_path.glob("checkpoints/*/record.json"):
+        record.unlink()
+    assert train_small(tmp_path, files, {"steps": 3}) == 1
+    assert "has no record.json" in capsys.readouterr().err
+    assert len(list(tmp_path.glob("checkpoints/?/state"))) == 3
+
+
+def test_the_resolved_config_keeps_no_secret():
+    urls = {
+        "train": {"web": ["https://me:secret@host/a.jsonl?sig=secret"]},
+        "validation": "a.txt, http://host/b?secret",
+    }
+    config = updated(TrainConfig(), {"data": urls, "phases": {"long": {"data": urls}}})
+    text = json.dumps(resolved_config(config, ModelConfig()))
+    assert "secret" not in text and "https://host/a.jsonl" in text
+
+
+def test_a_short_text_trains_for_the_epochs_asked(files, tmp_path):
+    settings = {name: value for name, value in SMALL.items() if name != "steps"}
+    assert (
+        main(["train", f"--workdir={tmp_path}", *flags(settings | {"data.train": files / "text.txt", "epochs": 1})])
+        == 0
+    )
+    assert 1 <= metrics(tmp_path)[-1]["passes/all"] < 1.25
+    assert intern_jax.load_tokenizer(tmp_path).vocab_size < 2048

@@ -1,10 +1,12 @@
 import json
 
+import pyarrow.parquet
 import pytest
 
 from intern_jax.data.chat_layouts import chat_of
 from intern_jax.errors import UserError
-from intern_jax.files.reader import Record
+from intern_jax.files.listing import find_files
+from intern_jax.files.reader import Record, read_records
 
 
 def say(role, content, **more):
@@ -87,3 +89,18 @@ def test_reasoning_weights_and_prompts():
 def test_mistakes_name_the_line(value, cause):
     with pytest.raises(UserError, match=rf"^chats.json:7: .*{cause}.*\Z"):
         read(value)
+
+
+def test_fields_that_change_a_records_meaning_count():
+    assert read({"prompt": "a", "completion": "b", "label": False}).messages[-1]["weight"] == 0
+    assert read([say("user", "a"), say("assistant", "b", train=False)]).messages[-1]["weight"] == 0
+    assert read({"instruction": "a", "context": "b", "output": "c"}).messages[0]["content"] == "a\nb"
+    with pytest.raises(UserError, match='"history" has no place'):
+        read({"prompt": "a", "completion": "b", "history": [["c", "d"]]})
+
+
+def test_parquet_adds_no_null_arguments(tmp_path):
+    calls = [{"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "add", "arguments": {"a": 1}}]
+    chats = [{"messages": [say("user", "a"), say("assistant", "", tool_calls=[{"function": call}])]} for call in calls]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats), tmp_path / "chats.parquet")
+    assert [chat_of(record) for record in read_records(find_files(tmp_path))] == list(map(read, chats))

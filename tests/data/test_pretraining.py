@@ -158,3 +158,17 @@ def test_identity_follows_contents_and_weights_only(corpus, tmp_path, write_bin)
 def test_bad_settings(corpus, config, message):
     with pytest.raises(UserError, match=message):
         opened(**{"train": corpus, **config})
+
+
+def test_an_epoch_ends_when_a_source_has_been_through_once(corpus):
+    assert opened(train=corpus)[0].epoch == len(opened(train=corpus)[0])
+    rows = opened(train=corpus, weights={"web": 9, "book": 1})[0]
+    assert max(rows.passes(rows.epoch).values()) == pytest.approx(1, abs=0.01)
+
+
+def test_a_later_phase_never_validates_on_what_an_earlier_one_trained_on(corpus):
+    earlier = [opened(train={"web": corpus["web"]})[0]]
+    assert opened(train=corpus)[1].unseen_in(earlier).names == ("book", "web")
+    assert opened(train=corpus, hold_out=0.02)[1].unseen_in(earlier).names == ("book",)
+    assert opened(train=list(corpus.values()))[1].unseen_in(earlier) is None
+    assert opened(train=corpus["book"], validation=corpus["web"])[1].unseen_in(earlier) is None

@@ -53,7 +53,7 @@ def check(backend, batch, slots, poisoned=np.s_[:0]):
 
 
 def test_decoding_reads_only_the_pages_in_use(backend):
-    slots = Slots(None, np.int32([300, 50, 127]), None, np.int32([5, 0, 1]), None)
+    slots = Slots(np.arange(3), None, np.int32([300, 50, 127]), None, np.int32([5, 0, 1]), None)
     check(backend, slots, np.array([0, -1, 2]), np.s_[:0] if backend == "cudnn" else np.s_[:, 2, :, 128:])
 
 

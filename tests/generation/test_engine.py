@@ -186,3 +186,16 @@ def test_mistakes(model, prompts, settings, message):
 
 def test_no_prompts(model):
     assert generate(model, []) == []
+
+
+def test_the_last_replies_move_to_a_narrower_batch_unchanged(model, monkeypatch):
+    prompts, widths, rows = [[token, 7] for token in range(32)], set(), Batcher._rows
+    monkeypatch.setattr(Batcher, "_rows", lambda batcher: widths.add(rows(batcher)[0]) or rows(batcher))
+    assert generate(model, prompts, slots=32, **SAMPLED) == generate(model, prompts, slots=4, **SAMPLED)
+    assert widths == {32, 16, 4}
+
+
+def test_a_prompt_beyond_an_unscaled_context_is_refused(model):
+    config = dataclasses.replace(model.config, rope=dataclasses.replace(model.config.rope, scaling="none"))
+    with pytest.raises(UserError, match="prompt 2 has 65 tokens, and the model's context holds 64"):
+        generate(InternLM2(config, model.compute, model.mesh, model.weights), [[1], [1] * 65])

@@ -33,7 +33,7 @@ def compiled(program, config, devices, dtype, slots, capacity, tensor=1):
     if program is steps.prefill:
         inputs = [Chunk(*np.zeros((5, 1024 * mesh.layout.data), np.int32))]
     else:
-        state = Slots(*np.zeros((4, slots), np.int32), np.zeros((slots, 2), np.uint32))
+        state = Slots(*np.zeros((5, slots), np.int32), np.zeros((slots, 2), np.uint32))
         inputs = [state, Sampling().filter(config.vocab_size), np.zeros(config.vocab_size, bool), np.int32(1)]
     return (
         steps.compiled(program, decoder.mesh)

@@ -108,8 +108,12 @@ def test_tools_as_text_in_smollm2(smollm2):
 
 
 def test_a_template_that_knows_tools_writes_them(with_template, tmp_path):
-    tokenizer = with_template(NATIVE)
+    # Bare JSON could not be told from an answer, so it gives way to the text form.
+    bare = with_template(NATIVE)
+    assert "<tools>" in spelled(bare, bare.encode_chat(TOOL_CHAT, tools=[SCHEMA]))
+    tokenizer = with_template(NATIVE.replace("{% if m.tool_calls %}", "{% if m.tool_calls %}<tool_call>"))
     calls = '[{"name": "add", "arguments": {"a": 1}}, {"name": "interpreter", "arguments": {"code": "print(3)"}}]</s>'
+    calls = f"<tool_call>{calls}"
     text = spelled(tokenizer, tokenizer.encode_chat(TOOL_CHAT, tools=[SCHEMA]))
     assert json.dumps([{"type": "function", "function": SCHEMA}]) in text
     assert f"{calls}<s>tool:3</s><s>tool:3.0</s>" in text

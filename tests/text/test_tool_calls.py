@@ -108,3 +108,7 @@ def test_no_order_of_markers_leaks_one(parts):
     pieces = parsed(bytewise(), "".join(parts))
     assert not any("<|" in str(piece) for piece in pieces)
     assert sum(not isinstance(piece, str) for piece in pieces) == parts.count("<|action_start|>")
+
+
+def test_prose_that_mentions_the_tag_stays_text():
+    assert parsed(bytewise(False), "Write <tool_call> before a call." + END) == ["Write <tool_call> before a call."]

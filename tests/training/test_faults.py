@@ -33,12 +33,17 @@ def test_two_hosts_stop_together_and_get_over_a_killed_and_a_frozen_one(lab):
     many_hosts.dead_hosts(lab, victims=(1,))
 
 
+@pytest.mark.parametrize("scenario", [one_host.bad_steps, many_hosts.elastic])
+def test_scenario(lab, scenario):
+    scenario(lab)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario",
     [
-        *(one_host.stops, one_host.damage, one_host.bad_steps),
-        *(many_hosts.same_curve, many_hosts.elastic, many_hosts.slow_and_frozen_while_unwatched),
+        *(one_host.stops, one_host.damage),
+        *(many_hosts.same_curve, many_hosts.slow_and_frozen_while_unwatched),
         many_hosts.errors_on_two_hosts,
     ],
 )

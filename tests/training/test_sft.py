@@ -14,6 +14,7 @@ from intern_jax.model.config import LoraConfig
 from intern_jax.model.internlm2 import InternLM2
 from intern_jax.model.lora import with_trainable
 from intern_jax.model.weights import initial_weights
+from intern_jax.text.control import CHAT_TOKENS
 from intern_jax.text.tokenizer_training import train_tokenizer
 from tests import tiny
 
@@ -42,7 +43,7 @@ def losses(workdir, name="loss"):
 
 def with_adapters(model):
     """Whose second factors are not zero, so that both have a gradient."""
-    config = dataclasses.replace(model.config, lora=LoraConfig(rank=4, alpha=6))
+    config = dataclasses.replace(model.config, lora=LoraConfig(rank=4, alpha=6, tokens=[1, 200]))
     adapters = jax.tree.map(
         lambda x: jax.device_put(0.1 * np.sin(np.arange(x.size, dtype=np.float32)).reshape(x.shape), x.sharding),
         initial_weights(config, model.mesh, seed=0),
@@ -56,17 +57,21 @@ def merged_gradients():
     weights = jax.device_get(with_adapters(tiny.model()).weights)
     adapters = weights["layers"].pop("lora")
     weights["layers"] |= {name: weights["layers"][name] + 1.5 * a["up"] @ a["down"] for name, a in adapters.items()}
-    plain = tiny.gradients(tiny.model().with_weights(weights), tiny.uneven(0))[0]["layers"]
-    return {
+    weights["output"] = np.array(weights["output"])
+    weights["output"][[1, 200]] += weights.pop("lora_rows")
+    whole = tiny.gradients(tiny.model().with_weights(weights), tiny.uneven(0))[0]
+    plain = whole["layers"]
+    pairs = {
         name: {"down": 1.5 * pair["up"].mT @ plain[name], "up": 1.5 * plain[name] @ pair["down"].mT}
         for name, pair in adapters.items()
     }
+    return {"layers": {"lora": pairs}, "lora_rows": whole["output"][[1, 200]]}
 
 
 @pytest.mark.parametrize("layout", [{"data": 2, "zero": 3}, ALL_AXES], ids=str)
 def test_sparse_lora_gradients_follow_the_chain_rule(merged_gradients, layout):
     gradients, _ = tiny.gradients(with_adapters(tiny.model(layout)), tiny.uneven(0), micro_batches=2, sparse=True)
-    tiny.assert_close(gradients, {"layers": {"lora": merged_gradients}}, 3e-5)
+    tiny.assert_close(gradients, merged_gradients, 3e-5)
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +127,9 @@ def test_lora_trains_on_all_axes_and_is_merged_on_export(tutor, tmp_path):
 
     intern_jax.export_model(tmp_path / "run", tmp_path / "out")
     base, exported = tiny.model(source=tutor / "run"), tiny.model(source=tmp_path / "out")
-    np.testing.assert_array_equal(exported.weights["output"], base.weights["output"])
+    moved = np.flatnonzero((exported.weights["output"] != base.weights["output"]).any(axis=1))
+    controls = intern_jax.load_tokenizer(tutor / "run").control_ids
+    assert moved.tolist() == sorted(controls[name] for name in ("</s>", *CHAT_TOKENS))
     change = exported.weights["layers"]["w2"] - base.weights["layers"]["w2"]
     assert np.linalg.matrix_rank(np.asarray(change), tol=1e-5).tolist() == [4, 4]
 
@@ -147,7 +154,8 @@ def test_a_preview_marks_the_trained_tokens_and_trains_nothing(tutor, tmp_path, 
     ("settings", "message"),
     [
         ({}, "init_from is empty"),
-        ({"init_from": tiny.FOLDER}, "has no tokenizer"),
+        ({"init_from": tiny.FOLDER}, "data.train is empty"),
+        ({"init_from": tiny.FOLDER, "data.train": __file__}, "has no tokenizer"),
         ({"init_from": tiny.FOLDER, "steps": 5, "epochs": 2}, "steps and epochs are both set"),
     ],
 )

@@ -1,18 +1,15 @@
 """The same work in transformers' `generate`."""
 
-import ctypes
-import platform
 import time
 from typing import Any
+
+from tools.bench.step_torch import keep_freed_memory
 
 
 def transformers_generate(
     model: str, prompts: list[list[int]], new_tokens: int, stop: bool, dtype: str, batch: int, compiled: bool
 ) -> dict[str, Any]:
-    # glibc keeps freed memory, as it does for us.
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in ((-1, -1), (-4, 0), (-8, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+    keep_freed_memory()
     import torch
     from transformers import AutoModelForCausalLM, CompileConfig
 

@@ -1,0 +1,91 @@
+"""Taking a work directory for a run, and describing the run there."""
+
+import contextlib
+import dataclasses
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from intern_jax.checkpoints.saved import complete_steps
+from intern_jax.checkpoints.workdir import Workdir
+from intern_jax.errors import UserError
+from intern_jax.files.atomic import atomic_folder
+from intern_jax.files.listing import without_secrets
+from intern_jax.mesh.hosts import on_first_host
+from intern_jax.model.config import ModelConfig
+from intern_jax.text.tokenizer import Tokenizer
+from intern_jax.training.config import TrainConfig
+
+
+@contextlib.contextmanager
+def claimed(workdir: Workdir, config: TrainConfig) -> Iterator[dict[str, Any] | None]:
+    """Yields the resolved config of the run that is there, if it has a checkpoint to resume from."""
+    with contextlib.ExitStack() as stack:
+
+        def claim() -> dict[str, Any] | None:
+            _lock(workdir, stack)
+            return _run_to_resume(workdir, config)
+
+        yield on_first_host(claim)
+
+
+def _lock(workdir: Workdir, stack: contextlib.ExitStack) -> None:
+    """The lock is the kernel's, so it ends with the process that holds it, however that ends."""
+    if "://" in os.fspath(workdir.given):
+        raise UserError(f"--workdir is {workdir.given}: name a folder; checkpoint.directory takes a gs:// URL")
+    try:
+        workdir.path.mkdir(parents=True, exist_ok=True)
+        fcntl.flock(stack.enter_context(workdir.lock.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(f"another run is using {workdir.path}: stop it, or name another --workdir") from None
+    except OSError as error:
+        advice = "name a folder that can be written and locked"
+        raise UserError(f"{workdir.path} cannot be a work directory ({error.strerror}): {advice}") from None
+
+
+def _run_to_resume(workdir: Workdir, config: TrainConfig) -> dict[str, Any] | None:
+    workdir.refuse_foreign_files()
+    before = workdir.config()
+    was = before["checkpoint"]["directory"] if before else ""
+    if was != _checkpoint_setting(config) and complete_steps(workdir.checkpoints(was)):
+        raise UserError(f"the run in {workdir.path} has checkpoint.directory={was!r}: keep it, or move them")
+    if complete_steps(workdir.checkpoints(config.checkpoint.directory)):
+        return before
+    if workdir.metrics.exists() and not workdir.checkpoints(was).exists():
+        raise UserError(f"{workdir.checkpoints(was)} is gone: bring it back, or start afresh in a new --workdir")
+    return None
+
+
+def _checkpoint_setting(config: TrainConfig) -> str:
+    """Absolute, so that the run opens from any folder."""
+    directory = config.checkpoint.directory
+    return directory and str(Workdir("").checkpoints(directory))
+
+
+def resolved_config(config: TrainConfig, model: ModelConfig) -> dict[str, Any]:
+    resolved = dataclasses.asdict(config) | {"model": dataclasses.asdict(model)}
+    resolved["checkpoint"]["directory"] = _checkpoint_setting(config)
+    del resolved["recovery"]["webhook"]  # Whoever has the URL can post to it.
+    return _public(resolved)
+
+
+def _public(value: Any) -> Any:
+    """The resolved config is written to disk and sent to W&B, so URLs lose their passwords and signatures."""
+    if isinstance(value, dict):
+        return {key: _public(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_public(item) for item in value]
+    if isinstance(value, str) and "://" in value:
+        return ",".join(without_secrets(part.strip()) for part in value.split(","))
+    return value
+
+
+def describe_run(workdir: Workdir, resolved: dict[str, Any], tokenizer: Tokenizer | None, is_new: bool) -> None:
+    workdir.write_config(resolved)
+    if is_new:
+        shutil.rmtree(workdir.tokenizer, ignore_errors=True)
+    if tokenizer and not workdir.tokenizer.exists():
+        with atomic_folder(workdir.tokenizer) as folder:
+            tokenizer.save(folder)
