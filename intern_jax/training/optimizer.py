@@ -44,11 +44,15 @@ def apply_gradients(
     norm = optax.tree.norm(gradients)
     if config.clip_norm:
         gradients = optax.tree.scale(config.clip_norm / jnp.maximum(norm, config.clip_norm), gradients)
-    adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
-    directions, moments = adam.update(gradients, optax.ScaleByAdamState(**state))
+    finite = jnp.isfinite(norm)
+    moments = optax.scale_by_adam(config.beta1, config.beta2).update(gradients, optax.ScaleByAdamState(**state))[1]
+    state = optax.tree.where(finite, moments._asdict(), state)  # type: ignore[attr-defined]
+    # Optax's own direction reads the old moments, which would then have to be copied, not updated in place.
+    mean = optax.tree.bias_correction(state["mu"], config.beta1, state["count"])
+    square = optax.tree.bias_correction(state["nu"], config.beta2, state["count"])
 
-    def stepped(weight: Array, direction: Array, decay: bool) -> Array:
-        return weight - rate * (direction + config.weight_decay * weight if decay else direction)
+    def stepped(weight: Array, mean: Array, square: Array, decay: bool) -> Array:
+        direction = mean / (jnp.sqrt(square) + config.epsilon)
+        return jnp.where(finite, weight - rate * (direction + config.weight_decay * decay * weight), weight)
 
-    new = jax.tree.map(stepped, weights, directions, decays), moments._asdict()  # type: ignore[attr-defined]
-    return *optax.tree.where(jnp.isfinite(norm), new, (weights, state)), norm
+    return jax.tree.map(stepped, weights, mean, square, decays), state, norm
