@@ -97,11 +97,11 @@ def _tile_forward(query: Array, key: Array, value: Array, *mask: Array) -> Atten
 def _tile_backward(query: Array, key: Array, value: Array, *rest: Array) -> Gradients:
     *mask, delta, lse, d_out = rest
     rows, scale = len(query), query.shape[-1] ** -0.5
-    weights = jnp.exp(_scores(query, key, *mask) - lse.mT.reshape(rows, 1, -1)).astype(query.dtype)
+    weights = jnp.exp(_scores(query, key, *mask) - lse.mT.reshape(rows, 1, -1))
     d_weights = _product("rkd,rqd->rkq", _matrix(value), _matrix(d_out))
     d_scores = (weights * (d_weights - delta.reshape(rows, 1, -1))).astype(query.dtype)
     return (
         _product("rkd,rkq->rdq", _matrix(key), d_scores).mT.reshape(query.shape) * scale,
         _product("rkq,rqd->rkd", d_scores, _matrix(query)).reshape(key.shape) * scale,
-        _product("rkq,rqd->rkd", weights, _matrix(d_out)).reshape(value.shape),
+        _product("rkq,rqd->rkd", weights.astype(query.dtype), _matrix(d_out)).reshape(value.shape),
     )

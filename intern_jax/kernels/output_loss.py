@@ -17,6 +17,8 @@ from intern_jax.mesh.mesh import TENSOR, in_use
 # Large enough that adding up the head's gradient is cheap beside the three products of a tile.
 TILE = 4096
 _SMALLEST_SPARSE_TILE = 128
+# A CPU takes the vocabulary in blocks whose logits stay in its cache. A GPU takes it whole.
+CPU_BLOCK = 2048
 
 
 def output_loss(
@@ -26,6 +28,7 @@ def output_loss(
     weights: Float[Array, "rows own"],
     tile: int = TILE,
     sparse: bool = False,
+    block: int | None = None,
 ) -> tuple[Float[Array, ""], Float[Array, "rows own"]]:
     """This device's share of the weighted sum of losses, and its tokens' losses, which carry no gradient.
 
@@ -33,29 +36,37 @@ def output_loss(
     """
     hidden, targets, weights = map(gather_tokens, (hidden, targets, weights))
     shape, tokens = targets.shape, targets.size
-    inputs = [hidden.reshape(tokens, -1), targets.ravel(), weights.ravel()]
+    inputs = [hidden.reshape(tokens, -1), targets.ravel() - lax.axis_index(TENSOR) * len(head), weights.ravel()]
     if sparse:
         order = jnp.argsort(inputs[2] == 0, stable=True)
         inputs = [x.at[order].get(unique_indices=True) for x in inputs]
         tile = min(tile, max(tokens // 8, _SMALLEST_SPARSE_TILE))
     tiles = math.ceil(tokens / tile)
     padded = (jnp.pad(x, [(0, -tokens % tiles)] + [(0, 0)] * (x.ndim - 1)) for x in inputs)
-    total, losses = _tiled_loss(sparse, head, *(x.reshape(tiles, -1, *x.shape[1:]) for x in padded))
+    sizes = range(block, block // 4, -1) if block else ()
+    blocks = head.reshape(-1, next((size for size in sizes if len(head) % size == 0), len(head)), head.shape[1])
+    total, losses = _tiled_loss(sparse, blocks, *(x.reshape(tiles, -1, *x.shape[1:]) for x in padded))
     losses = lax.stop_gradient(losses).ravel()[:tokens]
     if sparse:
         losses = losses.at[order].set(losses, unique_indices=True)
     return total, own_tensor_part(losses.reshape(shape))
 
 
-def _tile(hidden: Array, head: Array, targets: Array) -> tuple[Float[Array, " tokens"], Float[Array, "tokens own"]]:
-    """The losses, and their gradients with respect to this device's logits."""
-    logits = jnp.einsum("tw,vw->tv", hidden, head)
-    local = targets[:, None] - lax.axis_index(TENSOR) * len(head)
-    target = jnp.take_along_axis(logits, local, axis=1, mode="fill", fill_value=0, wrap_negative_indices=False)
-    peak = lax.pmax(logits.max(axis=1, keepdims=True).astype(jnp.float32), in_use(TENSOR))
-    shares = jnp.exp(logits - peak)
-    mass, target = lax.psum((shares.sum(axis=1, keepdims=True), target.astype(jnp.float32)), in_use(TENSOR))
-    return (jnp.log(mass) + (peak - target))[:, 0], shares * (1 / mass) - (jnp.arange(len(head)) == local)
+def _tile(
+    hidden: Float[Array, "tokens width"], head: Float[Array, "blocks block width"], targets: Int[Array, " tokens"]
+) -> tuple[Float[Array, " tokens"], Float[Array, "blocks tokens block"], Float[Array, " tokens"]]:
+    """The losses, this device's logits, and the log-sum-exp of all devices' logits."""
+
+    def block_logits(block: Array) -> tuple[Array, Array]:
+        logits = jnp.einsum("tw,vw->tv", hidden, block)
+        return logits, jax.nn.logsumexp(logits.astype(jnp.float32), axis=1)
+
+    logits, totals = lax.map(block_logits, head)
+    block, offset = jnp.divmod(targets, head.shape[1])
+    chosen = logits.at[block, jnp.arange(len(targets)), offset]
+    target = chosen.get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(jnp.float32)
+    total = jax.nn.logsumexp(lax.all_gather(totals, in_use(TENSOR), tiled=True), axis=0)
+    return total - lax.psum(target, in_use(TENSOR)), logits, total
 
 
 def _share(losses: Array, weights: Array) -> Array:
@@ -77,14 +88,23 @@ def _tiled_loss(sparse: bool, head: Array, hidden: Array, targets: Array, weight
 
 
 def _forward(sparse: bool, head: Array, hidden: Array, targets: Array, weights: Array) -> tuple[tuple, tuple]:
-    """Takes the gradients while a tile's logits are at hand, so that nothing is computed twice."""
+    """Takes the gradients while a tile's logits are at hand, so that no product is computed twice."""
+    blocks, size, _ = head.shape
 
     def visit(i: Array, so_far: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         losses, d_head, d_hidden = so_far
-        tile_losses, d_logits = _tile(hidden[i], head, targets[i])
-        d_logits = (d_logits * weights[i][:, None]).astype(hidden.dtype)
-        d_head += jnp.einsum("tv,tw->vw", d_logits, hidden[i], preferred_element_type=jnp.float32)
-        return losses.at[i].set(tile_losses), d_head, d_hidden.at[i].set(d_logits @ head)
+        x, target, weight = hidden[i], targets[i][:, None], weights[i][:, None]
+        tile_losses, logits, total = _tile(x, head, targets[i])
+
+        def visit_block(j: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            is_target = j * size + jnp.arange(size) == target
+            d_logits = ((jnp.exp(logits[j] - total[:, None]) - is_target) * weight).astype(x.dtype)
+            d_block = sums[0][j] + jnp.einsum("tv,tw->vw", d_logits, x, preferred_element_type=jnp.float32)
+            d_x = sums[1] + jnp.matmul(d_logits, head[j], preferred_element_type=jnp.float32)
+            return lax.dynamic_update_index_in_dim(sums[0], d_block, j, 0), d_x
+
+        d_head, d_x = lax.fori_loop(0, blocks, visit_block, (d_head, jnp.zeros(x.shape, jnp.float32)))
+        return losses.at[i].set(tile_losses), d_head, d_hidden.at[i].set(d_x.astype(x.dtype))
 
     zeros = jnp.zeros_like(weights), jnp.zeros(head.shape, jnp.float32), jnp.zeros_like(hidden)
     losses, *gradients = lax.fori_loop(0, _tiles_to_visit(sparse, weights), visit, zeros)

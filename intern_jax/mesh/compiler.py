@@ -8,6 +8,9 @@ _LAYER_BYTES = 2**30  # a little over one layer of the 20B model in bfloat16
 
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
+    if mesh.device.platform == "cpu":
+        # AVX-512 where there is one, and fewer copies in loops.
+        return {"xla_cpu_prefer_vector_width": 512, "xla_cpu_copy_insertion_use_region_analysis": True}
     if mesh.device.platform != "gpu":
         return {}
     return {

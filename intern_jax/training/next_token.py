@@ -6,7 +6,7 @@ import jax
 from jax import numpy as jnp
 
 from intern_jax.data.batch import Batch
-from intern_jax.kernels.output_loss import output_loss
+from intern_jax.kernels.output_loss import CPU_BLOCK, output_loss
 from intern_jax.mesh.activations import own_tokens
 from intern_jax.model.internlm2 import InternLM2
 from intern_jax.training.step import Sums
@@ -23,7 +23,8 @@ class NextToken:
     def terms(self, model: InternLM2, rows: Batch) -> tuple[Sums, Sums]:
         hidden = model.hidden_states(rows.tokens, rows.positions, rows.visible_until)
         targets, weights, sources = map(own_tokens, (rows.targets, rows.loss_weights, rows.sources))
-        total, losses = output_loss(hidden, model.head(), targets, weights, sparse=self.sparse)
+        block = CPU_BLOCK if model.mesh.device.platform == "cpu" else None
+        total, losses = output_loss(hidden, model.head(), targets, weights, sparse=self.sparse, block=block)
 
         source_weights = weights[..., None] * jax.nn.one_hot(sources, self.sources)
         viewers = rows.visible_until - jnp.arange(rows.tokens.shape[1])

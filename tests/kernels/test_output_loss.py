@@ -11,10 +11,10 @@ from intern_jax.kernels.output_loss import output_loss
 from tests import tiny
 
 
-def sharded_loss(mesh, tile, sparse=False):
+def sharded_loss(mesh, tile, sparse=False, block=None):
     def per_device(hidden, head, targets, weights):
         def scaled(hidden, head):
-            total, losses = output_loss(hidden, head, targets, weights, tile, sparse)
+            total, losses = output_loss(hidden, head, targets, weights, tile, sparse, block)
             return 3 * total, losses
 
         (total, losses), gradients = jax.value_and_grad(scaled, argnums=(0, 1), has_aux=True)(hidden, head)
@@ -26,8 +26,8 @@ def sharded_loss(mesh, tile, sparse=False):
     )
 
 
-@pytest.mark.parametrize(("tensor", "tile"), [(1, 1000), (1, 7), (4, 16)])
-def test_loss_and_gradients_match_plain_cross_entropy(tensor, tile):
+@pytest.mark.parametrize(("tensor", "tile", "block"), [(1, 1000, None), (1, 7, 16), (4, 16, None), (2, 16, 13)])
+def test_loss_and_gradients_match_plain_cross_entropy(tensor, tile, block):
     random = np.random.default_rng(0)
     # Logits in the hundreds would overflow without the shift.
     hidden, head = 20 * random.standard_normal((3, 20, 8), np.float32), random.standard_normal((52, 8), np.float32)
@@ -38,7 +38,7 @@ def test_loss_and_gradients_match_plain_cross_entropy(tensor, tile):
         return 3 * (losses * weights).sum(), losses
 
     (total, losses), gradients = jax.value_and_grad(plain, argnums=(0, 1), has_aux=True)(hidden, head)
-    results = sharded_loss(tiny.model({"tensor": tensor}).mesh, tile)(hidden, head, targets, weights)
+    results = sharded_loss(tiny.model({"tensor": tensor}).mesh, tile, block=block)(hidden, head, targets, weights)
     tiny.assert_close(results, (total, losses, gradients), 1e-5)
 
 
