@@ -129,7 +129,8 @@ class Batcher:
         counters = [itertools.count() for _ in self._reading]
         places = [(replica := job.slot // self._own_slots, next(counters[replica])) for job in self._writing]
         needed = max(_NARROWEST, *map(next, counters))
-        width = min((w for w in (self._own_slots // 2, self._own_slots // 4) if w >= needed), default=self._own_slots)
+        widths = (self._own_slots * quarters // 4 for quarters in (1, 2, 3))
+        width = next((width for width in widths if width >= needed), self._own_slots)
         return width, [replica * width + row for replica, row in places]
 
     def _extend(self, job: Job, tokens: list[int], log_probabilities: list[float]) -> None:

@@ -1,4 +1,4 @@
-"""From logits to the next token: temperature, then top-k, then top-p. Nothing is sorted."""
+"""From logits to the next token: temperature, then top-k, then top-p. The vocabulary is never sorted."""
 
 import functools
 import math
@@ -18,6 +18,7 @@ from intern_jax.text.tokenizer import Tokenizer
 
 _COLDEST = 1e-6  # Any lower temperature is greedy, as dividing by it could overflow.
 _BLOCK = 256
+_FEW = 64
 
 
 class Filter(NamedTuple):
@@ -89,8 +90,8 @@ def kept_weights(scores: Float[Array, " vocabulary"], filter: Filter) -> Float[A
     def keep(weights: Array, applies: Array, lightest: Callable[[], Array]) -> Array:
         return jnp.where(weights < lax.cond(samples & applies, lightest, lambda: jnp.float32(0)), 0, weights)
 
-    top = keep(weights, filter.top_k > 0, lambda: _lightest(weights, 1.0, filter.top_k))
-    return keep(top, filter.top_p < 1, lambda: _lightest(top, top, filter.top_p * top.sum()))
+    top = keep(weights, filter.top_k > 0, lambda: _lightest(weights, jnp.ones_like, filter.top_k))
+    return keep(top, filter.top_p < 1, lambda: _lightest(top, lambda weights: weights, filter.top_p * top.sum()))
 
 
 def _scores(logits: Array, filter: Filter) -> Array:
@@ -98,15 +99,23 @@ def _scores(logits: Array, filter: Filter) -> Array:
     return jnp.where(jnp.arange(len(logits)) < filter.vocab_size, scaled, -jnp.inf)
 
 
-def _lightest(weights: Array, amounts: Array | float, enough: Array) -> Array:
+def _lightest(weights: Array, amounts: Callable[[Array], Array], enough: Array) -> Array:
     """Of the fewest heavy weights whose amounts add up to `enough`, the lightest.
 
-    Positive floats are ordered as their bits are, so it is found exactly, a bit at a time.
+    It is nearly always among the first few. Otherwise it is found a bit at a time, exactly, since positive floats are
+    ordered as their bits are.
     """
+    heaviest = lax.top_k(weights, min(_FEW, len(weights)))[0]
+    reached = jnp.cumsum(amounts(heaviest)) >= enough
 
     def try_bit(step: Array, bits: Array) -> Array:
         raised = bits | (1 << 29 >> step)  # No weight is above 1, so the top two bits are clear.
-        total = jnp.where(weights >= raised.view(jnp.float32), amounts, 0).sum()
+        total = jnp.where(weights >= raised.view(jnp.float32), amounts(weights), 0).sum()
         return jnp.where(total >= enough, raised, bits)
 
-    return jnp.minimum(lax.fori_loop(0, 30, try_bit, jnp.int32(0), unroll=5).view(jnp.float32), 1)
+    def try_bits(group: Array, bits: Array) -> Array:
+        return lax.fori_loop(0, 10, lambda step, bits: try_bit(10 * group + step, bits), bits, unroll=True)
+
+    # A loop of no turns, not a branch: over a batch of rows, both sides of a branch would always run.
+    bits = lax.fori_loop(0, jnp.where(reached[-1], 0, 3), try_bits, jnp.int32(0))
+    return jnp.where(reached[-1], heaviest[reached.argmax()], jnp.minimum(bits.view(jnp.float32), 1))

@@ -58,7 +58,9 @@ def _compare(work: str, peers: list[tuple[str, int, bool]], **job: Any) -> Itera
         if "error" in answer:
             yield Result(work, system, None, "tokens/s", answer["error"])
             continue
-        note = f"{answer['tokens']:,} tokens; warming up, with any compiling, {answer['first']:.1f} s"
+        note = (
+            f"{answer['tokens']:,} tokens; warming up (for us a whole run), with any compiling, {answer['first']:.1f} s"
+        )
         yield Result(work, system, answer["tokens"] / answer["seconds"], "tokens/s", note)
 
 
