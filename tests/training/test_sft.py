@@ -1,8 +1,10 @@
 import dataclasses
 import json
 import random
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,12 +12,14 @@ import pytest
 
 import intern_jax
 from intern_jax.__main__ import main
-from intern_jax.model.config import LoraConfig
+from intern_jax.model.config import LoraConfig, ModelConfig
 from intern_jax.model.internlm2 import InternLM2
 from intern_jax.model.lora import with_trainable
 from intern_jax.model.weights import initial_weights
+from intern_jax.settings import updated
 from intern_jax.text.control import CHAT_TOKENS
 from intern_jax.text.tokenizer_training import train_tokenizer
+from intern_jax.training.config import SFT_DEFAULTS
 from tests import tiny
 
 ALL_AXES = {"data": 2, "tensor": 2, "sequence": 2, "pipeline": 2}
@@ -163,3 +167,29 @@ def test_a_mistake_gets_one_line(tmp_path, capsys, settings, message):
     assert sft(tmp_path, settings) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("name", ["sft", "sft_lora"])
+def test_the_recipes_are_valid_settings(name):
+    recipe = runpy.run_path(str(Path(__file__).parents[2] / f"configs/{name}.py"))["get_config"]()
+    config = updated(SFT_DEFAULTS, recipe.to_dict())
+    assert (config.steps, config.epochs, config.sparse_loss) == (0, 1, True)
+    assert bool(updated(ModelConfig(), config.model).lora.rank) == (name == "sft_lora")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [{"optimizer.learning_rate": 3e-4}, {"model.lora.rank": 16}], ids=["full", "lora"])
+def test_a_real_base_model_learns_to_answer_and_end_its_turn(real_data, tmp_path, method):
+    records = json.loads((real_data / "sft/alpaca_en_demo.json").read_text("utf-8"))
+    (tmp_path / "chats.json").write_text(json.dumps([record for record in records if len(record["output"]) < 200]))
+    settings = {"init_from": "HuggingFaceTB/SmolLM2-135M", "data.train": tmp_path / "chats.json", "dtype": "bfloat16"}
+    settings |= {"seq_len": 256, "batch_size": 1, "data.hold_out": 0} | method
+    command = [sys.executable, "-m", "intern_jax"]
+    subprocess.run([*command, *arguments(tmp_path / "run", settings, "--cpu_devices=1")], check=True)
+
+    questions = "What is the capital of France?\nName a fruit that is yellow.\nWho wrote Hamlet?\n"
+    chat = [*command, "chat", tmp_path / "run", "--cpu_devices=1", "--temperature=0", "--max_new_tokens=100"]
+    replies = subprocess.run(chat, input=questions, capture_output=True, text=True, check=True).stdout
+    print(replies)
+    # Three replies that ran to the limit would be several times as long.
+    assert "Paris" in replies and len(replies) < 300

@@ -44,7 +44,7 @@ def run(toy: bool) -> Iterator[Result]:
 
         before = held_out_loss(MODEL)
         seconds, steps = _ours(Path(folder))
-        note = f"{steps} steps; {held_out_loss(f'{folder}/ours')} ({before} before)"
+        note = f"{steps} steps; {held_out_loss(f'{folder}/ours')} (before: {before})"
         yield Result(work, "intern_jax", seconds, "s", note)
         for number, (name, settings) in enumerate(_PEER_SETTINGS.items()):
             start, options = (
