@@ -159,7 +159,7 @@ def test_a_preview_marks_the_trained_tokens_and_trains_nothing(tutor, tmp_path, 
     [
         ({}, "init_from is empty"),
         ({"init_from": tiny.FOLDER}, "data.train is empty"),
-        ({"init_from": tiny.FOLDER, "data.train": __file__}, "has no tokenizer"),
+        ({"init_from": tiny.FOLDER, "data.train": __file__, "batch_size": 16}, "has no tokenizer"),
         ({"init_from": tiny.FOLDER, "steps": 5, "epochs": 2}, "steps and epochs are both set"),
     ],
 )
