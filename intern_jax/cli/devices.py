@@ -1,6 +1,8 @@
 """`--cpu_devices`, and what else has to be settled before JAX starts."""
 
 import argparse
+import logging
+import os
 
 from intern_jax.errors import UserError
 
@@ -15,6 +17,9 @@ def choose_devices(arguments: argparse.Namespace) -> None:
     from intern_jax.mesh.process import allow_gpu_memory
 
     allow_gpu_memory()
+    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
+        # `plan` needs the CUDA plugin on machines with no driver, where it starts with a traceback that means no harm.
+        logging.getLogger("jax._src.xla_bridge").addFilter(lambda record: "xla_cuda" not in record.getMessage())
     if arguments.cpu_devices is not None:
         if arguments.cpu_devices < 1:
             raise UserError(f"--cpu_devices is {arguments.cpu_devices}: use 1 or more")

@@ -14,7 +14,8 @@ def transformers_generate(
     from transformers import AutoModelForCausalLM, CompileConfig
 
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype), attn_implementation="sdpa")
-    eos, ordered = loaded.generation_config.eos_token_id, sorted(prompts, key=len)  # Alike lengths need less padding.
+    eos = torch.tensor(loaded.generation_config.eos_token_id).item()  # A number, or a list of one.
+    ordered = sorted(prompts, key=len)  # Alike lengths need less padding.
     if not stop:
         loaded.generation_config.eos_token_id = None
 
