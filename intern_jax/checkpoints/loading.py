@@ -124,12 +124,12 @@ def tokenizer_of(source: Source, config: ModelConfig) -> Tokenizer | None:
 def _checkpoint_tokenizer(folder: Path) -> Tokenizer | None:
     """That of the run, which a checkpoint that was copied elsewhere has to bring along."""
     fingerprint = Checkpoint(epath.Path(folder)).record["identity"]["tokenizer"]
-    for place in (folder, *owners(folder.parent)) if fingerprint else ():
+    if not fingerprint:
+        return None
+    for place in (folder, *owners(folder.parent)):
         if (place / "tokenizer").is_dir() and (tokenizer := load_tokenizer(place)).fingerprint == fingerprint:
             return tokenizer
-    if fingerprint:
-        raise UserError(f"{folder} is apart from its run: copy the run's `tokenizer` folder into it")
-    return None
+    raise UserError(f"{folder} is apart from its run: copy the run's `tokenizer` folder into it")
 
 
 def refuse_larger_tokenizer(tokenizer: Tokenizer, source: Source, config: ModelConfig) -> None:

@@ -65,13 +65,11 @@ class Blueprint:
         return Batch(*[integers] * len(Batch._fields))._replace(loss_weights=integers.update(dtype=jnp.float32))
 
 
-def draw_phases(
-    config: TrainConfig, model: ModelConfig, devices: Sequence[jax.Device] | None = None
-) -> list[tuple[PhaseSettings, Blueprint]]:
+def draw_phases(config: TrainConfig, model: ModelConfig) -> list[Blueprint]:
     drawn = []
     for settings, phase_model in phase_models(config, model):
         try:
-            drawn.append((settings, Blueprint.draw(settings.config, phase_model, devices)))
+            drawn.append(Blueprint.draw(settings.config, phase_model))
         except UserError as error:
             raise UserError(f"in phases.{settings.name}, {error}" if drawn else str(error)) from None
     return drawn

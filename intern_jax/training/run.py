@@ -49,9 +49,9 @@ def run_training(config: TrainConfig, path: str | os.PathLike[str], open_rows: O
     with claimed(workdir, config) as resumed:
         config, model, tokenizer = _settled(config, workdir, resumed)
         # Layouts are checked first, because preparing the data can take long.
-        blueprints = [blueprint for _, blueprint in draw_phases(config, model)]
+        blueprints = draw_phases(config, model)
         if tokenizer is None and not config.init_from:
-            tokenizer = own_tokenizer(config, model.vocab_size, workdir)
+            tokenizer = own_tokenizer(config, model.vocab_size, workdir if resumed else None)
         rows = _rows(open_rows, blueprints, tokenizer)
         if not config.steps:
             steps = math.ceil(config.epochs * rows[0][0].epoch / config.batch_size)

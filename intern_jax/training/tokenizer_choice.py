@@ -3,7 +3,6 @@
 import logging
 from pathlib import Path
 
-from intern_jax.checkpoints.saved import complete_steps
 from intern_jax.checkpoints.workdir import Workdir
 from intern_jax.data.config import DEMO_TEXT
 from intern_jax.data.demo import with_demo_text
@@ -31,7 +30,7 @@ def existing_tokenizer(config: TrainConfig, models: Tokenizer | None) -> Tokeniz
     return load_tokenizer(Path(stores[0].name).parent) if stores else None
 
 
-def own_tokenizer(config: TrainConfig, vocab_size: int, workdir: Workdir) -> Tokenizer | None:
+def own_tokenizer(config: TrainConfig, vocab_size: int, resumed: Workdir | None) -> Tokenizer | None:
     """Trained on the data's text, or kept from when the run began. None if the data is all tokens."""
     data = with_demo_text(config.data)
     files = [file for files in find_sources(data.train).values() for file in files]
@@ -43,8 +42,8 @@ def own_tokenizer(config: TrainConfig, vocab_size: int, workdir: Workdir) -> Tok
         return None
     if not files:
         return None
-    if workdir.tokenizer.exists() and complete_steps(workdir.checkpoints(config.checkpoint.directory)):
-        return load_tokenizer(workdir.tokenizer)
+    if resumed and resumed.tokenizer.exists():
+        return load_tokenizer(resumed.tokenizer)
     logger.info("Training a tokenizer of up to %d entries on the data", vocab_size)
     # A short text yields fewer, and the model's spare rows do no harm.
     return train_tokenizer((text for _, text in read_texts(files, data.text_field)), vocab_size, exact=False)
